@@ -1,0 +1,33 @@
+//! The backends, the seam that they implement, and the choice among them by URL.
+
+mod local;
+#[cfg(feature = "mysql")]
+mod mysql;
+mod record;
+#[cfg(feature = "redis")]
+mod redis;
+mod seam;
+#[cfg(feature = "zookeeper")]
+pub(crate) mod zookeeper;
+
+use std::sync::Arc;
+
+pub(crate) use record::Record;
+pub(crate) use seam::*;
+
+use crate::config::{Config, Scheme};
+
+/// The backend that `config` names. Checks the configuration, but contacts no server.
+pub(crate) fn select(config: &Config) -> Result<Arc<dyn Backend>, Fault> {
+    match config.scheme {
+        Scheme::Local => local::backend(config),
+        #[cfg(feature = "zookeeper")]
+        Scheme::ZooKeeper => zookeeper::backend(config),
+        #[cfg(feature = "mysql")]
+        Scheme::MySql => mysql::backend(config),
+        #[cfg(feature = "redis")]
+        Scheme::Redis => redis::backend(config),
+        #[cfg(not(all(feature = "zookeeper", feature = "mysql", feature = "redis")))]
+        disabled => Err(Fault::needs_feature(disabled.feature())),
+    }
+}

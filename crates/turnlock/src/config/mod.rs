@@ -1,0 +1,114 @@
+//! A client's settings, as read from a URL and a builder.
+
+mod url;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub(crate) const MIN_LEASE: Duration = Duration::from_millis(300);
+pub(crate) const MAX_LEASE: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// Whether the tasks of one client may pass a lock among themselves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Fairness {
+    /// They may, for at most 256 grants or 25 ms. Then other clients get their turn.
+    #[default]
+    Batched,
+    /// Every request has its own place in the server's queue.
+    Strict,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scheme {
+    Local,
+    ZooKeeper,
+    MySql,
+    Redis,
+}
+
+impl Scheme {
+    #[cfg(not(all(feature = "zookeeper", feature = "mysql", feature = "redis")))]
+    pub(crate) fn feature(self) -> &'static str {
+        match self {
+            Self::Local => "default",
+            Self::ZooKeeper => "zookeeper",
+            Self::MySql => "mysql",
+            Self::Redis => "redis",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Config {
+    pub(crate) scheme: Scheme,
+    /// None locally, one or more for ZooKeeper, and otherwise one.
+    pub(crate) hosts: Vec<Host>,
+    pub(crate) user: Option<String>,
+    pub(crate) password: Option<Secret>,
+    /// Decoded. Empty, or with a leading slash and no trailing one.
+    pub(crate) path: String,
+    pub(crate) tls: bool,
+    /// PEM files. Without `ca`, the system's roots are trusted.
+    pub(crate) ca: Option<PathBuf>,
+    pub(crate) cert: Option<PathBuf>,
+    pub(crate) key: Option<PathBuf>,
+    pub(crate) lease: Duration,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) fairness: Fairness,
+    /// The options that only this scheme has.
+    pub(crate) own_options: BTreeMap<&'static str, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Host {
+    /// A name or an address; IPv6 without brackets.
+    pub(crate) name: String,
+    pub(crate) port: u16,
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, port } = self;
+        if name.contains(':') { write!(f, "[{name}]:{port}") } else { write!(f, "{name}:{port}") }
+    }
+}
+
+/// Text that `Debug` does not show.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Secret(pub(crate) String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<hidden>")
+    }
+}
+
+impl Config {
+    /// Checks what a URL and a builder can get wrong together.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        if !(MIN_LEASE..=MAX_LEASE).contains(&self.lease) {
+            return Err(format!("a lease of {:?} is out of range; use 300ms to 24h", self.lease));
+        }
+        if self.connect_timeout.is_zero() || self.connect_timeout > MAX_LEASE {
+            return Err("connect_timeout is out of range; use more than zero and at most 24h".into());
+        }
+        if !self.tls && (self.ca.is_some() || self.cert.is_some() || self.key.is_some()) {
+            return Err("ca, cert and key need TLS; use a zks://, mysqls:// or rediss:// URL".into());
+        }
+        if self.cert.is_some() != self.key.is_some() {
+            return Err("a client certificate needs both cert and key".into());
+        }
+        Ok(())
+    }
+
+    /// Where the locks are, for messages.
+    pub(crate) fn address(&self) -> String {
+        match self.scheme {
+            Scheme::Local => format!("local:{}", self.path.escape_debug()),
+            _ => self.hosts.iter().map(Host::to_string).collect::<Vec<_>>().join(","),
+        }
+    }
+}
