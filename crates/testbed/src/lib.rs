@@ -1,1 +1,32 @@
-//! Test rig.
+//! Real servers, real processes and a TCP fault proxy for turnlock's tests.
+//!
+//! Everything here is synchronous, and panics with the cause when it fails.
+
+#[cfg(feature = "certs")]
+mod certs;
+mod ensemble;
+mod kind;
+pub mod paths;
+pub mod peers;
+mod port;
+mod process;
+mod proxy;
+mod server;
+mod wait;
+
+#[cfg(feature = "certs")]
+pub use certs::Certs;
+pub use ensemble::{Ensemble, EnsembleBuilder};
+pub use kind::Kind;
+pub use port::Port;
+pub use process::Process;
+pub use proxy::{Direction, Proxy, Traffic, Trigger};
+pub use server::{Server, ServerBuilder};
+pub use wait::{PATIENCE, eventually};
+
+/// A name that no other test uses: `prefix`, an underscore and 16 hexadecimal digits.
+pub fn unique(prefix: &str) -> String {
+    use std::hash::{BuildHasher, RandomState};
+    // Not `fastrand`, whose generator a test may have seeded.
+    format!("{prefix}_{:016x}", RandomState::new().hash_one(std::process::id()))
+}

@@ -1,0 +1,142 @@
+//! Three ZooKeeper nodes, and partitions between them.
+
+use std::fmt::Display;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Mutex;
+
+use crate::process::lock;
+use crate::server::Member;
+use crate::{Direction, Kind, Port, Proxy, Server, ServerBuilder, eventually};
+
+const SIZE: usize = 3;
+
+/// A ZooKeeper ensemble, killed and removed on drop.
+#[derive(Debug)]
+pub struct Ensemble {
+    nodes: Vec<Server>,
+    links: Vec<Link>,
+    isolated: Mutex<[bool; SIZE]>,
+    _ports: [[Port; 2]; SIZE],
+}
+
+/// The way from one node to another's quorum or election port.
+#[derive(Debug)]
+struct Link {
+    ends: [usize; 2],
+    proxy: Proxy,
+}
+
+/// Options for an ensemble. See [`Ensemble::builder`].
+#[derive(Debug)]
+#[must_use]
+pub struct EnsembleBuilder {
+    node: ServerBuilder,
+    partitionable: bool,
+}
+
+impl EnsembleBuilder {
+    /// Adds a line to every node's `zoo.cfg`.
+    pub fn setting(self, key: impl Display, value: impl Display) -> Self {
+        EnsembleBuilder { node: self.node.setting(key, value), ..self }
+    }
+
+    /// See [`ServerBuilder::production_defaults`].
+    pub fn production_defaults(self) -> Self {
+        EnsembleBuilder { node: self.node.production_defaults(), ..self }
+    }
+
+    /// Puts proxies between the nodes, for [`Ensemble::isolate`].
+    pub fn partitionable(self) -> Self {
+        EnsembleBuilder { partitionable: true, ..self }
+    }
+
+    /// Starts the nodes, and returns once all of them serve.
+    pub fn start(self) -> Ensemble {
+        let ports = [(); SIZE].map(|()| [Port::reserve(), Port::reserve()]);
+        let mut node = self.node;
+        for (index, pair) in ports.iter().enumerate() {
+            let [quorum, election] = pair.each_ref().map(|port| port.addr().port());
+            node = node.setting(format!("server.{}", index + 1), format!("node{index}:{quorum}:{election}"));
+        }
+
+        // Nodes tell each other where to call back, which would bypass a proxy on another port. So all have
+        // the same names and ports, and each resolves its peers' names to a loopback address of its own.
+        let (mut nodes, mut links) = (Vec::new(), Vec::new());
+        for from in 0..SIZE {
+            let mut hosts = String::from("127.0.0.1 localhost\n");
+            for (to, pair) in ports.iter().enumerate() {
+                let mut ip = Ipv4Addr::LOCALHOST;
+                if self.partitionable && from != to {
+                    ip = Ipv4Addr::new(127, 0, 1 + from as u8, 1 + to as u8);
+                    links.extend(pair.iter().map(|port| Link {
+                        ends: [from, to],
+                        proxy: Proxy::between(SocketAddr::from((ip, port.addr().port())), port.addr()),
+                    }));
+                }
+                hosts += &format!("{ip} node{to}\n");
+            }
+            nodes.push(node.clone().member(Member { id: from + 1, hosts }).launch());
+        }
+
+        nodes.iter().for_each(Server::wait_until_ready);
+        let ensemble = Ensemble { nodes, links, isolated: Mutex::default(), _ports: ports };
+        ensemble.wait_for_quorum();
+        ensemble
+    }
+}
+
+impl Ensemble {
+    pub fn start() -> Ensemble {
+        Ensemble::builder().start()
+    }
+
+    pub fn builder() -> EnsembleBuilder {
+        EnsembleBuilder { node: Server::builder(Kind::ZooKeeper), partitionable: false }
+    }
+
+    /// A URL with all three hosts.
+    pub fn url(&self) -> String {
+        let hosts: Vec<_> = self.nodes.iter().map(|node| node.addr().to_string()).collect();
+        format!("zk://{}", hosts.join(","))
+    }
+
+    pub fn nodes(&self) -> &[Server] {
+        &self.nodes
+    }
+
+    /// The index of the leader. An isolated node does not count, though it may claim to lead for a while.
+    pub fn leader(&self) -> Option<usize> {
+        self.connected().find(|&index| self.nodes[index].mode().as_deref() == Some("leader"))
+    }
+
+    /// Waits until there is a leader, and every node that is running and not isolated serves.
+    #[track_caller]
+    pub fn wait_for_quorum(&self) {
+        eventually("a ZooKeeper quorum", || {
+            let modes: Option<Vec<_>> = self.connected().map(|index| self.nodes[index].mode()).collect();
+            modes.is_some_and(|modes| {
+                modes.len() > SIZE / 2 && modes.iter().filter(|mode| *mode == "leader").count() == 1
+            })
+        });
+    }
+
+    /// Silences the links between node `index` and its peers. Clients still reach it.
+    pub fn isolate(&self, index: usize) {
+        assert!(!self.links.is_empty(), "isolate() needs Ensemble::builder().partitionable()");
+        lock(&self.isolated)[index] = true;
+        for link in self.links.iter().filter(|link| link.ends.contains(&index)) {
+            link.proxy.silence(Direction::Both);
+        }
+    }
+
+    /// Ends every isolation.
+    pub fn heal(&self) {
+        self.links.iter().for_each(|link| link.proxy.restore());
+        *lock(&self.isolated) = [false; SIZE];
+    }
+
+    fn connected(&self) -> impl Iterator<Item = usize> {
+        let isolated = *lock(&self.isolated);
+        (0..SIZE).filter(move |&index| !isolated[index] && self.nodes[index].is_running())
+    }
+}

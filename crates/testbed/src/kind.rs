@@ -1,0 +1,47 @@
+//! The kinds of server, and which of them a test run uses.
+
+use std::env;
+
+/// A server product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    ZooKeeper,
+    MariaDb,
+    MySql,
+    Redis,
+    Valkey,
+}
+
+impl Kind {
+    /// Set to `conda`, this variable selects MySQL and Valkey in place of MariaDB and Redis.
+    pub const FLAVOUR_VARIABLE: &str = "TURNLOCK_TEST_FLAVOUR";
+
+    /// The server behind `mysql://` in this run.
+    pub fn sql() -> Kind {
+        if conda_flavour() { Kind::MySql } else { Kind::MariaDb }
+    }
+
+    /// The server behind `redis://` in this run.
+    pub fn cache() -> Kind {
+        if conda_flavour() { Kind::Valkey } else { Kind::Redis }
+    }
+
+    /// The product's name in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Kind::ZooKeeper => "zookeeper",
+            Kind::MariaDb => "mariadb",
+            Kind::MySql => "mysql",
+            Kind::Redis => "redis",
+            Kind::Valkey => "valkey",
+        }
+    }
+}
+
+fn conda_flavour() -> bool {
+    match env::var(Kind::FLAVOUR_VARIABLE).unwrap_or_default().as_str() {
+        "" => false,
+        "conda" => true,
+        other => panic!("{} is {other:?}: set it to \"conda\" or leave it out", Kind::FLAVOUR_VARIABLE),
+    }
+}

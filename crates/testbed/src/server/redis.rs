@@ -1,0 +1,64 @@
+//! Configuring and querying Redis and Valkey.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::Command;
+
+use super::{PROBE, Setup, ask};
+use crate::Kind;
+use crate::paths::{require, require_conda};
+use crate::process::output_of;
+
+/// The log is written before each reply, so what was acknowledged survives a kill.
+const SURVIVES_KILL: &str = "save \"\"\nappendonly yes\nappendfsync no\n";
+
+pub(super) fn prepare(setup: &Setup, data: &Path) -> Command {
+    let options = &setup.options;
+    fs::create_dir_all(data).expect("create Redis's data folder");
+    let mut config = format!("bind 127.0.0.1\nport {}\ndir \"{}\"\n", setup.addr.port(), data.display());
+    if !options.production {
+        config += SURVIVES_KILL;
+    }
+    if let Some(tls) = setup.tls_addr {
+        let (identity, ca) = (setup.file("server.pem"), setup.file("ca.pem"));
+        config += &format!(
+            "tls-port {}\ntls-cert-file {identity:?}\ntls-key-file {identity:?}\ntls-ca-cert-file {ca:?}\n\
+             tls-auth-clients {}\n",
+            tls.port(),
+            if options.require_client_cert { "yes" } else { "no" },
+        );
+    }
+    for (key, value) in &options.settings {
+        // A password is one word whatever it contains. Other directives may take several.
+        config += &if value.is_empty() || key == "requirepass" {
+            format!("{key} \"{}\"\n", value.bytes().map(|byte| format!("\\x{byte:02x}")).collect::<String>())
+        } else {
+            format!("{key} {value}\n")
+        };
+    }
+    let mut server = Command::new(match options.kind {
+        Kind::Valkey => require_conda("valkey-server", "valkey-server"),
+        _ => require("redis-server", "redis-server"),
+    });
+    server.arg(setup.write("redis.conf", &config));
+    server
+}
+
+pub(super) fn is_ready(setup: &Setup) -> bool {
+    let mut answer = String::new();
+    let asked =
+        ask(setup.addr, "PING\r\n", PROBE).and_then(|stream| BufReader::new(stream).read_line(&mut answer));
+    asked.is_ok_and(|length| length > 0) && !answer.starts_with("-LOADING")
+}
+
+#[track_caller]
+pub(super) fn command(setup: &Setup, words: &[&str]) -> String {
+    let mut client = Command::new(require("redis-cli", "redis-tools"));
+    client.args(["-h", "127.0.0.1", "-p", &setup.addr.port().to_string(), "--raw"]).args(words);
+    match setup.options.settings.iter().rfind(|(key, _)| key == "requirepass") {
+        Some((_, password)) => client.env("REDISCLI_AUTH", password),
+        None => client.env_remove("REDISCLI_AUTH"),
+    };
+    output_of(&mut client)
+}
