@@ -24,8 +24,7 @@ admin.enableServer=false
 
 /// The log is still written before each reply, so only a crash of the machine loses anything.
 const CHEAP: &str = "forceSync=no\npreAllocSize=1024\n";
-const CHEAP_JVM: [&str; 5] =
-    ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xms32m", "-Xmx512m", "-XX:-BytecodeVerificationRemote"];
+const CHEAP_JVM: [&str; 4] = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xms32m", "-Xmx512m"];
 
 /// Debian's `zookeeper.jar` names only some of the jars that its TLS needs.
 const NETTY: [&str; 3] = ["netty-codec", "netty-resolver", "netty-transport-native-unix-common"];
