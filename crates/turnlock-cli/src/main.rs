@@ -1,1 +1,62 @@
-fn main() {}
+//! The `turnlock` command: reads the arguments and hands them to a subcommand.
+//!
+//! A subcommand is a module with `Args` and `run(args, &Backend) -> Result<ExitCode, Failure>`. It builds a
+//! runtime only if it needs one. Nothing here may start a thread, since `run` forks.
+
+mod backend;
+mod failure;
+mod run;
+mod text;
+mod warnings;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::backend::Backend;
+use crate::failure::Failure;
+
+const EXAMPLES: &str = "\
+Examples:
+  turnlock run backup -- ./backup.sh                   wait for the lock, then run
+  turnlock --url zk://zk1:2181 run -n deploy -- make   across machines; give up if it is taken
+  turnlock status                                      show holders and waiters
+
+Environment:
+  TURNLOCK_URL        where the locks are, if --url is not given
+  TURNLOCK_PASSWORD   the backend's password, which then stays out of `ps`
+  NO_COLOR            turns colours off";
+
+/// A fair, fenced lock for shell scripts, on ZooKeeper, MySQL, Redis or one machine
+#[derive(Debug, Parser)]
+#[command(name = "turnlock", version, after_help = EXAMPLES, max_term_width = 100)]
+pub(crate) struct Cli {
+    #[command(flatten)]
+    backend: Backend,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    Run(run::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return failure::report_usage(&error),
+    };
+    dispatch(cli).unwrap_or_else(Failure::report)
+}
+
+fn dispatch(Cli { backend, command }: Cli) -> Result<ExitCode, Failure> {
+    backend.check()?;
+    // `run` decides for itself, by its --verbose.
+    if !matches!(command, Command::Run(_)) {
+        warnings::show(false);
+    }
+    match command {
+        Command::Run(args) => run::run(args, &backend),
+    }
+}

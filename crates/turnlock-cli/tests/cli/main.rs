@@ -1,0 +1,3 @@
+//! Tests of the `turnlock` binary, with real processes, servers and terminals.
+
+mod support;

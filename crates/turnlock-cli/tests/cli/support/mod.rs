@@ -1,0 +1,6 @@
+//! What the tests share.
+
+pub(crate) mod pty;
+mod sandbox;
+
+pub(crate) use sandbox::{Outcome, Sandbox};
