@@ -7,6 +7,8 @@ mod record;
 #[cfg(feature = "redis")]
 mod redis;
 mod seam;
+#[cfg(all(feature = "tls", any(feature = "zookeeper", feature = "mysql", feature = "redis")))]
+mod tls;
 #[cfg(feature = "zookeeper")]
 pub(crate) mod zookeeper;
 
