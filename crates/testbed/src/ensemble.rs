@@ -26,6 +26,25 @@ struct Link {
     proxy: Proxy,
 }
 
+impl Link {
+    /// The loopback address at which node `from` finds node `to`.
+    fn ip(from: usize, to: usize) -> Ipv4Addr {
+        Ipv4Addr::new(127, 0, 1 + from as u8, 1 + to as u8)
+    }
+
+    /// The quorum link and the election link.
+    fn pair(from: usize, to: usize, ports: &[[Port; 2]; SIZE]) -> [Link; 2] {
+        let via = |from, to, port: &Port| SocketAddr::from((Link::ip(from, to), port.addr().port()));
+        let [quorum, election] =
+            ports[to].each_ref().map(|port| Proxy::between(via(from, to, port), port.addr()));
+        // A node opens an election connection with its own address, and a peer with a higher id hangs up and
+        // calls that back. Left alone, that call would bypass the proxies.
+        let [_, callback] = &ports[from];
+        election.rewrite_greeting(callback.addr().to_string(), via(to, from, callback).to_string());
+        [quorum, election].map(|proxy| Link { ends: [from, to], proxy })
+    }
+}
+
 /// Options for an ensemble. See [`Ensemble::builder`].
 #[derive(Debug)]
 #[must_use]
@@ -59,25 +78,23 @@ impl EnsembleBuilder {
             node = node.setting(format!("server.{}", index + 1), format!("node{index}:{quorum}:{election}"));
         }
 
-        // Nodes tell each other where to call back, which would bypass a proxy on another port. So all have
-        // the same names and ports, and each resolves its peers' names to a loopback address of its own.
-        let (mut nodes, mut links) = (Vec::new(), Vec::new());
-        for from in 0..SIZE {
-            let mut hosts = String::from("127.0.0.1 localhost\n");
-            for (to, pair) in ports.iter().enumerate() {
-                let mut ip = Ipv4Addr::LOCALHOST;
-                if self.partitionable && from != to {
-                    ip = Ipv4Addr::new(127, 0, 1 + from as u8, 1 + to as u8);
-                    links.extend(pair.iter().map(|port| Link {
-                        ends: [from, to],
-                        proxy: Proxy::between(SocketAddr::from((ip, port.addr().port())), port.addr()),
-                    }));
-                }
-                hosts += &format!("{ip} node{to}\n");
-            }
-            nodes.push(node.clone().member(Member { id: from + 1, hosts }).launch());
-        }
+        let pairs = (0..SIZE).flat_map(|from| (0..SIZE).map(move |to| (from, to)));
+        let links = pairs
+            .filter(|(from, to)| self.partitionable && from != to)
+            .flat_map(|(from, to)| Link::pair(from, to, &ports))
+            .collect();
 
+        // A leader hands its configuration to its followers, so all have the same one. What differs is the
+        // address to which each resolves its peers' names.
+        let launch = |from| {
+            let ip =
+                |to| if self.partitionable && from != to { Link::ip(from, to) } else { Ipv4Addr::LOCALHOST };
+            let peers: String = (0..SIZE).map(|to| format!("{} node{to}\n", ip(to))).collect();
+            node.clone()
+                .member(Member { id: from + 1, hosts: format!("127.0.0.1 localhost\n{peers}") })
+                .launch()
+        };
+        let nodes: Vec<_> = (0..SIZE).map(launch).collect();
         nodes.iter().for_each(Server::wait_until_ready);
         let ensemble = Ensemble { nodes, links, isolated: Mutex::default(), _ports: ports };
         ensemble.wait_for_quorum();

@@ -26,6 +26,20 @@ pub(super) struct Connection {
     answered: bool,
     /// Set once a request whose reply is to be lost has reached the server.
     doomed: Option<Trigger>,
+    rewrite: Option<Rewrite>,
+}
+
+/// Text to replace in the first bytes that a client sends, and its replacement, of the same length.
+#[derive(Clone, Debug)]
+pub(super) struct Rewrite(pub(super) String, pub(super) String);
+
+impl Rewrite {
+    fn apply(self, bytes: &mut [u8]) {
+        let Rewrite(old, new) = self;
+        if let Some(at) = bytes.windows(old.len()).position(|window| window == old.as_bytes()) {
+            bytes[at..at + old.len()].copy_from_slice(new.as_bytes());
+        }
+    }
 }
 
 /// One direction of a connection.
@@ -59,7 +73,7 @@ pub(super) fn reset_on_close(socket: &TcpStream) {
 
 impl Connection {
     /// Does not wait for the server to accept: a refusal shows later, as a failed read.
-    pub(super) fn open(client: TcpStream, addr: SocketAddr) -> Option<Connection> {
+    pub(super) fn open(client: TcpStream, addr: SocketAddr, rewrite: Option<Rewrite>) -> Option<Connection> {
         let family = if addr.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let server = socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
         let server = TcpStream::from(server.expect("the proxy can open a socket"));
@@ -77,6 +91,7 @@ impl Connection {
             tail: Vec::new(),
             answered: false,
             doomed: None,
+            rewrite,
         })
     }
 
@@ -135,7 +150,12 @@ impl Connection {
         }
         let segment = match (&*self.sockets[way]).read(buffer) {
             Ok(0) => Segment::Close,
-            Ok(length) => Segment::Bytes(buffer[..length].to_vec()),
+            Ok(length) => {
+                if let Some(rewrite) = self.rewrite.take_if(|_| way == TO_SERVER) {
+                    rewrite.apply(&mut buffer[..length]);
+                }
+                Segment::Bytes(buffer[..length].to_vec())
+            }
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Outcome::Open,
             Err(_) => Segment::Reset,
         };

@@ -103,6 +103,12 @@ impl Proxy {
         Proxy { addr, relay, bell, thread: Some(thread), port: None }
     }
 
+    /// Replaces `old` with `new`, of the same length, in the first bytes of each new connection.
+    pub(crate) fn rewrite_greeting(&self, old: String, new: String) {
+        assert_eq!(old.len(), new.len());
+        self.change(|relay| relay.rewrite = Some(connection::Rewrite(old, new)));
+    }
+
     pub fn addr(&self) -> SocketAddr {
         self.addr
     }

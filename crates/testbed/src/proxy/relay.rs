@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::connection::{Connection, Outcome, reset_on_close};
+use super::connection::{Connection, Outcome, Rewrite, reset_on_close};
 use super::{TO_SERVER, Traffic, Trigger};
 use crate::process::lock;
 
@@ -19,6 +19,7 @@ pub(super) struct Relay {
     pub(super) peak_connections: usize,
     pub(super) faults: Faults,
     pub(super) meter: Meter,
+    pub(super) rewrite: Option<Rewrite>,
 }
 
 #[derive(Debug, Default)]
@@ -73,7 +74,9 @@ impl Relay {
         loop {
             match listener.accept() {
                 Ok((client, _)) if self.faults.refusing => reset_on_close(&client),
-                Ok((client, _)) => self.connections.extend(Connection::open(client, server)),
+                Ok((client, _)) => {
+                    self.connections.extend(Connection::open(client, server, self.rewrite.clone()))
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => panic!("the proxy cannot accept a connection: {error}"),

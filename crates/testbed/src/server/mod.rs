@@ -116,9 +116,10 @@ impl Server {
         self.shared_pid.unwrap_or_else(|| lock(&self.process).as_ref().expect("the server is stopped").pid())
     }
 
-    /// Whether the server has been started and not stopped or killed since.
+    /// Whether the server's process is alive.
     pub fn is_running(&self) -> bool {
-        self.shared_pid.is_some() || lock(&self.process).is_some()
+        self.shared_pid.is_some()
+            || lock(&self.process).as_ref().is_some_and(|process| process.try_wait().is_none())
     }
 
     /// Ends the server with SIGKILL.
@@ -177,7 +178,7 @@ impl Server {
 
     /// `leader`, `follower` or `standalone`, if this ZooKeeper server is serving.
     pub(crate) fn mode(&self) -> Option<String> {
-        zookeeper::mode(self.addr())
+        zookeeper::mode(self.addr(), PROBE)
     }
 
     fn data(&self) -> PathBuf {

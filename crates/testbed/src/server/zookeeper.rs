@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{fs, io};
 
-use super::{PROBE, Setup, ask};
+use super::{Setup, ask};
 use crate::paths::{classpath, require};
 
 /// A short tick allows short leases. The limits come to the stock 20 s and 10 s.
@@ -56,7 +56,11 @@ pub(super) fn prepare(setup: &Setup, data: &Path) -> Command {
         java.arg(format!("-Djdk.net.hosts.file={}", setup.write("hosts", &member.hosts)));
     }
     config.extend(options.settings.iter().map(|(key, value)| format!("{key}={value}\n")));
-    java.args(["-cp", &classpath(&jars, "zookeeper"), "org.apache.zookeeper.server.quorum.QuorumPeerMain"]);
+    java.args([
+        "-cp",
+        &classpath(&jars, "libzookeeper-java"),
+        "org.apache.zookeeper.server.quorum.QuorumPeerMain",
+    ]);
     java.arg(setup.write("zoo.cfg", &config));
     java
 }
@@ -79,14 +83,16 @@ fn tls_config(setup: &Setup, addr: SocketAddr) -> String {
 }
 
 pub(super) fn is_ready(setup: &Setup) -> bool {
+    // A connection made just as the port opens may get neither an answer nor a close.
+    let limit = Duration::from_millis(500);
     if setup.options.member.is_some() {
-        return four_letter(setup.addr, "ruok", PROBE).is_ok_and(|answer| answer == "imok");
+        return four_letter(setup.addr, "ruok", limit).is_ok_and(|answer| answer == "imok");
     }
-    mode(setup.addr).is_some() && setup.tls_addr.is_none_or(|addr| TcpStream::connect(addr).is_ok())
+    mode(setup.addr, limit).is_some() && setup.tls_addr.is_none_or(|addr| TcpStream::connect(addr).is_ok())
 }
 
-pub(super) fn mode(addr: SocketAddr) -> Option<String> {
-    let answer = four_letter(addr, "srvr", PROBE).ok()?;
+pub(super) fn mode(addr: SocketAddr, limit: Duration) -> Option<String> {
+    let answer = four_letter(addr, "srvr", limit).ok()?;
     answer.lines().find_map(|line| line.strip_prefix("Mode: ")).map(str::to_owned)
 }
 
