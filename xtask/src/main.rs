@@ -1,1 +1,27 @@
-fn main() {}
+//! Project chores, run as `cargo xtask`.
+
+mod cargo;
+mod packages;
+mod servers;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Chores for turnlock's developers.
+#[derive(Debug, Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    /// Install what is missing, start servers, run every test and stop the servers
+    Test(test::Args),
+    /// Run ZooKeeper, MariaDB and Redis on loopback, in the background
+    Servers(servers::Args),
+}
+
+fn main() -> anyhow::Result<ExitCode> {
+    match Chore::parse() {
+        Chore::Test(args) => test::run(args),
+        Chore::Servers(args) => servers::run(args),
+    }
+}
