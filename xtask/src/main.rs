@@ -19,9 +19,13 @@ enum Chore {
     Servers(servers::Args),
 }
 
-fn main() -> anyhow::Result<ExitCode> {
-    match Chore::parse() {
+fn main() -> ExitCode {
+    let outcome = match Chore::parse() {
         Chore::Test(args) => test::run(args),
         Chore::Servers(args) => servers::run(args),
-    }
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("xtask: {error:#}");
+        ExitCode::FAILURE
+    })
 }
