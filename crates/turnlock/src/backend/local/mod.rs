@@ -1,10 +1,62 @@
-//! The local backend.
+//! The local backend: queues in a directory, with kernel file locks as the proof of life.
+//!
+//! There is no mutex, so a process that is frozen or killed at any instruction holds up nobody but
+//! those who queue behind its entries. [`layout`] names the files, and [`counter`] explains why
+//! nothing ever appears ahead of an entry.
+//!
+//! Calls to the file system are short and never wait for another process, so they run on the I/O
+//! thread. Walks over many queues yield between them.
 
+mod access;
+mod bell;
+mod counter;
+mod dir;
+mod fork;
+mod layout;
+mod life;
+mod place;
+mod queue;
+mod session;
+
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::{Backend, Fault};
+use async_trait::async_trait;
+
+use self::access::Access;
+use self::session::LocalSession;
+use super::{Backend, Fault, Session};
 use crate::config::Config;
 
-pub(super) fn backend(_config: &Config) -> Result<Arc<dyn Backend>, Fault> {
-    Err(Fault::Invalid("this backend is not built yet".into()))
+/// How often a step is tried that fails only when another process got there first.
+const ATTEMPTS: usize = 100;
+
+struct Local {
+    path: PathBuf,
+    access: Access,
+    lease: Duration,
+}
+
+pub(super) fn backend(config: &Config) -> Result<Arc<dyn Backend>, Fault> {
+    let path = if config.path.is_empty() { default_path()? } else { PathBuf::from(&config.path) };
+    let access = config.own_options.get("group").map_or(Ok(Access::Private), |group| Access::group(group))?;
+    Ok(Arc::new(Local { path, access, lease: config.lease }))
+}
+
+/// Ignores the XDG variables: cron does not set them, and its jobs must meet those of a shell.
+fn default_path() -> Result<PathBuf, Fault> {
+    let home = std::env::home_dir().filter(|home| home.is_absolute()).ok_or_else(|| {
+        Fault::Invalid("no home directory is known; set HOME to an absolute path, or use local:///DIR".into())
+    })?;
+    Ok(home.join(".local/state/turnlock"))
+}
+
+#[async_trait]
+impl Backend for Local {
+    async fn open(&self) -> Result<Arc<dyn Session>, Fault> {
+        let session = LocalSession::open(&self.path, self.access, self.lease)?;
+        session.sweep().await;
+        Ok(Arc::new(session))
+    }
 }

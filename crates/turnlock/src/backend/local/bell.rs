@@ -1,0 +1,124 @@
+//! Wakes a session's waiters: when another process rings its FIFO, or dies while they depend on it.
+//!
+//! Only a thread blocked in `flock` would hear of a death, so one task probes for all waiters.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::net::unix::pipe::Receiver;
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+
+use super::layout::SessionId;
+use super::life::Life;
+use crate::backend::Fault;
+
+const PATROL: Duration = Duration::from_millis(20);
+/// Slows a patrol of more than a hundred sessions, to keep it at a few percent of a core.
+const PATROL_PER_SESSION: Duration = Duration::from_micros(200);
+
+pub(super) struct Bell {
+    board: Arc<Board>,
+    /// Dropping it ends them.
+    _tasks: JoinSet<()>,
+}
+
+#[derive(Default)]
+struct Board {
+    /// By ticket.
+    waiters: Mutex<HashMap<u64, Arc<Notify>>>,
+    /// The tickets that depend on each other session.
+    dependants: Mutex<HashMap<SessionId, HashSet<u64>>>,
+    patrol_needed: Notify,
+}
+
+/// A waiter's claim to be woken, until it is dropped.
+pub(super) struct Listener {
+    board: Arc<Board>,
+    ticket: u64,
+    sessions: HashSet<SessionId>,
+    woken: Arc<Notify>,
+}
+
+impl Bell {
+    pub(super) fn start(life: &Arc<Life>) -> Result<Self, Fault> {
+        let fifo = Receiver::from_file_unchecked(life.make_bell()?)
+            .map_err(|error| Fault::Unreachable(format!("cannot listen for wake-ups: {error}")))?;
+        let board = Arc::new(Board::default());
+        let mut tasks = JoinSet::new();
+        tasks.spawn(board.clone().answer(fifo));
+        tasks.spawn(board.clone().patrol(life.clone()));
+        Ok(Self { board, _tasks: tasks })
+    }
+
+    /// Listens for rings for `ticket`, and for the death of any of `sessions`.
+    pub(super) fn listen(&self, ticket: u64, sessions: HashSet<SessionId>) -> Listener {
+        let woken = Arc::new(Notify::new());
+        self.board.waiters.lock().insert(ticket, woken.clone());
+        for &session in &sessions {
+            self.board.dependants.lock().entry(session).or_default().insert(ticket);
+            self.board.patrol_needed.notify_one();
+        }
+        Listener { board: self.board.clone(), ticket, sessions, woken }
+    }
+}
+
+impl Board {
+    fn wake(&self, ticket: u64) {
+        if let Some(waiter) = self.waiters.lock().get(&ticket) {
+            waiter.notify_one();
+        }
+    }
+
+    async fn answer(self: Arc<Self>, fifo: Receiver) {
+        let mut rings = [0; 1024];
+        while fifo.readable().await.is_ok() {
+            // A ring is written in one piece, so a read never splits one.
+            let length = fifo.try_read(&mut rings).unwrap_or(0);
+            for &ticket in rings[..length].as_chunks().0 {
+                self.wake(u64::from_be_bytes(ticket));
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    async fn patrol(self: Arc<Self>, life: Arc<Life>) {
+        loop {
+            let watched = u32::try_from(self.dependants.lock().len()).unwrap_or(u32::MAX);
+            if watched == 0 {
+                self.patrol_needed.notified().await;
+                continue;
+            }
+            tokio::time::sleep(PATROL.max(PATROL_PER_SESSION * watched)).await;
+            for (&session, tickets) in &*self.dependants.lock() {
+                if life.is_alive(session) == Ok(false) {
+                    tickets.iter().for_each(|&ticket| self.wake(ticket));
+                }
+            }
+        }
+    }
+}
+
+impl Listener {
+    /// Also returns for a wake-up that came since the last call.
+    pub(super) async fn woken(&self) {
+        self.woken.notified().await;
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.board.waiters.lock().remove(&self.ticket);
+        let mut dependants = self.board.dependants.lock();
+        for session in &self.sessions {
+            if let Some(tickets) = dependants.get_mut(session)
+                && tickets.remove(&self.ticket)
+                && tickets.is_empty()
+            {
+                dependants.remove(session);
+            }
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! A directory, reached through its descriptor. Nothing here follows a symlink or waits on a FIFO.
+//!
+//! Other processes create and remove files at any moment, so "missing" is an answer and not an error.
+
+use std::ffi::CString;
+use std::fs::{DirBuilder, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
+use rustix::io::Errno;
+
+use super::ATTEMPTS;
+use super::access::Access;
+use crate::backend::Fault;
+
+const CAREFUL: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+const DIRECTORY: OFlags = CAREFUL.union(OFlags::DIRECTORY);
+const READ_WRITE: Mode = Mode::RUSR.union(Mode::WUSR);
+
+/// Far more than any entry of ours, so that a huge planted file costs nothing.
+const MAX_READ: u64 = 64 * 1024;
+
+pub(super) struct Dir {
+    fd: OwnedFd,
+    path: PathBuf,
+    access: Access,
+}
+
+impl Dir {
+    /// Opens the top directory, which is created with `first` in it if need be.
+    pub(super) fn root(path: &Path, access: Access, first: &str) -> Result<Self, Fault> {
+        // Drops a final "/.", which would lead through a symlink.
+        let path: PathBuf = path.components().collect();
+        let mut opened = fs::open(&path, DIRECTORY, Mode::empty());
+        if let (Err(Errno::NOENT), Some(parent)) = (&opened, path.parent()) {
+            let mode = if matches!(access, Access::Private) { 0o700 } else { 0o755 };
+            let made = DirBuilder::new().recursive(true).mode(mode).create(parent);
+            let fd = made.and_then(|()| File::open(parent)).map_err(|error| fault(&path, error))?.into();
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            Self { fd, path: parent.into(), access }
+                .install(&name, first, |new| new.make_dir(first).map(drop))?;
+            opened = fs::open(&path, DIRECTORY, Mode::empty());
+        }
+        let fd = opened.map_err(|errno| fault(&path, errno))?;
+        Self { fd, path, access }.checked()
+    }
+
+    /// Refuses the directory if strangers may write to it.
+    pub(super) fn checked(self) -> Result<Self, Fault> {
+        let stat = fs::fstat(&self.fd).map_err(|errno| fault(&self.path, errno))?;
+        self.access.check(&self.path, &stat)?;
+        Ok(self)
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(super) fn fault(&self, name: &str, error: impl Into<io::Error>) -> Fault {
+        fault(&self.path.join(name), error)
+    }
+
+    /// `None` if the call failed with one of `absent`.
+    fn found<T>(&self, name: &str, absent: &[Errno], result: Result<T, Errno>) -> Result<Option<T>, Fault> {
+        match result {
+            Ok(value) => Ok(Some(value)),
+            Err(errno) if absent.contains(&errno) => Ok(None),
+            Err(errno) => Err(self.fault(name, errno)),
+        }
+    }
+
+    pub(super) fn dir(&self, name: &str) -> Result<Option<Self>, Fault> {
+        let opened = match fs::openat(&self.fd, name, DIRECTORY, Mode::empty()) {
+            // Its maker has not shared it yet, and may be frozen. If it is empty, it starts again.
+            Err(Errno::ACCESS) if self.remove_dir(name) => Err(Errno::NOENT),
+            Err(Errno::ACCESS) => fs::openat(&self.fd, name, DIRECTORY, Mode::empty()),
+            other => other,
+        };
+        let fd = self.found(name, &[Errno::NOENT], opened)?;
+        Ok(fd.map(|fd| Self { fd, path: self.path.join(name), access: self.access }))
+    }
+
+    /// Opens a directory, which is created if need be.
+    pub(super) fn make_dir(&self, name: &str) -> Result<Self, Fault> {
+        for _ in 0..ATTEMPTS {
+            let made = self.found(name, &[Errno::EXIST], fs::mkdirat(&self.fd, name, Mode::RWXU))?.is_some();
+            let Some(dir) = self.dir(name)? else { continue };
+            if made && let Err(error) = self.access.grant(&dir.fd, Mode::RWXU) {
+                // Another user may have replaced it in between, and then it is theirs to share.
+                if fs::fstat(&dir.fd).is_ok_and(|stat| stat.st_uid != rustix::process::geteuid().as_raw()) {
+                    continue;
+                }
+                self.remove_dir(name);
+                return Err(self.fault(name, error));
+            }
+            return Ok(dir);
+        }
+        Err(self.contended(name))
+    }
+
+    /// Makes a directory appear with `first` in it, which `fill` creates, unless one with content is there.
+    pub(super) fn install(
+        &self,
+        name: &str,
+        first: &str,
+        fill: impl FnOnce(&Self) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let scratch = format!(".turnlock-{}", uuid::Uuid::new_v4().simple());
+        let new = self.make_dir(&scratch)?;
+        let installed = fill(&new).and_then(|()| {
+            self.found(
+                name,
+                &[Errno::NOTEMPTY, Errno::EXIST],
+                fs::renameat(&self.fd, &scratch, &self.fd, name),
+            )
+        });
+        if installed != Ok(Some(())) {
+            let _ = new.remove(first);
+            self.remove_dir(&scratch);
+        }
+        installed.map(drop)
+    }
+
+    /// Whether the directory was empty, and is gone.
+    pub(super) fn remove_dir(&self, name: &str) -> bool {
+        matches!(fs::unlinkat(&self.fd, name, AtFlags::REMOVEDIR), Ok(()) | Err(Errno::NOENT))
+    }
+
+    /// Not a snapshot: a file that comes, goes or is renamed meanwhile may be missed.
+    pub(super) fn list(&self, mut visit: impl FnMut(&str)) -> Result<(), Fault> {
+        for item in self.found("", &[Errno::NOENT], fs::Dir::read_from(&self.fd))?.into_iter().flatten() {
+            if let Ok(name) = item.map_err(|errno| self.fault("", errno))?.file_name().to_str() {
+                visit(name);
+            }
+        }
+        Ok(())
+    }
+
+    /// Needs no descriptor, so it works in a process that has run out of them.
+    pub(super) fn kind(&self, name: &str) -> Result<Option<FileType>, Fault> {
+        let stat = fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW);
+        let stat = self.found(name, &[Errno::NOENT, Errno::NOTDIR], stat)?;
+        Ok(stat.map(|stat| FileType::from_raw_mode(stat.st_mode)))
+    }
+
+    /// `None` if there is no such file of that kind.
+    pub(super) fn open(&self, name: &str, kind: FileType) -> Result<Option<(File, Stat)>, Fault> {
+        // Who has both ends of a FIFO sees neither its end nor SIGPIPE.
+        let ends = if kind == FileType::Fifo { OFlags::RDWR } else { OFlags::RDONLY };
+        let opened = fs::openat(&self.fd, name, CAREFUL | ends, Mode::empty());
+        let absent = [Errno::NOENT, Errno::LOOP, Errno::NXIO, Errno::OPNOTSUPP, Errno::ISDIR];
+        let Some(fd) = self.found(name, &absent, opened)? else { return Ok(None) };
+        let stat = fs::fstat(&fd).map_err(|errno| self.fault(name, errno))?;
+        Ok((FileType::from_raw_mode(stat.st_mode) == kind).then(|| (fd.into(), stat)))
+    }
+
+    /// `None` if there is no such regular file.
+    pub(super) fn read(&self, name: &str) -> Result<Option<(Vec<u8>, Stat)>, Fault> {
+        let Some((file, stat)) = self.open(name, FileType::RegularFile)? else { return Ok(None) };
+        let mut bytes = Vec::with_capacity(512);
+        file.take(MAX_READ).read_to_end(&mut bytes).map_err(|error| self.fault(name, error))?;
+        Ok(Some((bytes, stat)))
+    }
+
+    /// `None` if the name is taken, or this directory has been removed.
+    pub(super) fn create(&self, name: &str, content: &str) -> Result<Option<File>, Fault> {
+        let flags = CAREFUL | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
+        let created = fs::openat(&self.fd, name, flags, READ_WRITE);
+        let Some(fd) = self.found(name, &[Errno::NOENT, Errno::EXIST], created)? else { return Ok(None) };
+        let mut file = File::from(fd);
+        let written = self.access.grant(&file, READ_WRITE).and_then(|()| file.write_all(content.as_bytes()));
+        if let Err(error) = written {
+            let _ = self.remove(name);
+            return Err(self.fault(name, error));
+        }
+        Ok(Some(file))
+    }
+
+    /// Opens a FIFO, which is created if need be.
+    pub(super) fn make_fifo(&self, name: &str) -> Result<File, Fault> {
+        let c_name = CString::new(name).map_err(|error| self.fault(name, error))?;
+        // SAFETY: the descriptor and the string are valid for the call.
+        if unsafe { libc::mkfifoat(self.fd.as_raw_fd(), c_name.as_ptr(), 0o600) } != 0 {
+            let error = io::Error::last_os_error();
+            if error.kind() != ErrorKind::AlreadyExists {
+                return Err(self.fault(name, error));
+            }
+        }
+        let (fifo, _) = self.open(name, FileType::Fifo)?.ok_or(Fault::Expired)?;
+        self.access.grant(&fifo, READ_WRITE).map_err(|error| self.fault(name, error))?;
+        Ok(fifo)
+    }
+
+    /// Whether `from` was there. Of all who rename one file, one succeeds: a compare-and-swap.
+    pub(super) fn rename(&self, from: &str, to: &str) -> Result<bool, Fault> {
+        Ok(self.found(to, &[Errno::NOENT], fs::renameat(&self.fd, from, &self.fd, to))?.is_some())
+    }
+
+    /// Removes a file, or an empty directory in its place. It may be gone already.
+    pub(super) fn remove(&self, name: &str) -> Result<(), Fault> {
+        match fs::unlinkat(&self.fd, name, AtFlags::empty()) {
+            Err(errno) if errno != Errno::NOENT && !self.remove_dir(name) => Err(self.fault(name, errno)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn contended(&self, name: &str) -> Fault {
+        Fault::Unreachable(format!("other processes keep changing {:?}", self.path.join(name)))
+    }
+}
+
+fn fault(path: &Path, error: impl Into<io::Error>) -> Fault {
+    let error = error.into();
+    let cause = format!("cannot use {path:?}: {error}");
+    match Errno::from_io_error(&error) {
+        Some(Errno::NOENT) => Fault::Expired,
+        Some(Errno::MFILE | Errno::NFILE) => Fault::Unreachable(format!("{cause}; raise `ulimit -n`")),
+        Some(Errno::NOMEM | Errno::INTR | Errno::AGAIN) => Fault::Unreachable(cause),
+        Some(Errno::LOOP | Errno::NOTDIR) => Fault::Refused(format!(
+            "cannot use {path:?}: it is a symlink or not a directory; remove it, or name a real directory"
+        )),
+        Some(Errno::ACCESS | Errno::PERM) => Fault::Refused(format!(
+            "{cause}; use a directory of your own, or one shared by ?group=NAME with a group that you are in"
+        )),
+        _ => Fault::Refused(format!("{cause}; use a writable directory on a local file system with room")),
+    }
+}

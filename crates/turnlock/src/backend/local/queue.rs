@@ -1,0 +1,155 @@
+//! The directory of one name, which exists only while something is in it.
+
+use std::time::Duration;
+
+use rustix::fs::FileType;
+
+use super::counter::{micros, now};
+use super::dir::Dir;
+use super::layout::{self, Draft, Entry, Item, Note, QueueId};
+use super::life::{Census, Life};
+use crate::backend::{Content, Fault, Health};
+use crate::name::Name;
+
+pub(super) struct Queue<'a> {
+    root: &'a Dir,
+    id: &'a QueueId,
+    pub(super) dir: Dir,
+}
+
+#[derive(Default)]
+pub(super) struct Listing {
+    /// Oldest first, the dead among them.
+    pub(super) entries: Vec<Entry>,
+    pub(super) notes: Vec<(Entry, Note)>,
+    drafts: Vec<Draft>,
+}
+
+/// Opens nothing, so a process that has run out of descriptors still knows what it holds.
+pub(super) fn health(root: &Dir, queue: &QueueId, entry: Entry) -> Result<Health, Fault> {
+    let queue = queue.as_str();
+    if root.kind(queue)? != Some(FileType::Directory) {
+        return Ok(Health::Gone);
+    }
+    // Notes go after their entry, so in this order an evicted entry never looks sound.
+    let broken = root.kind(&format!("{queue}/{}", entry.note(Note::Broken)))?.is_some();
+    Ok(match root.kind(&format!("{queue}/{entry}"))? {
+        None => Health::Gone,
+        Some(_) if broken => Health::Broken,
+        Some(_) => Health::Sound,
+    })
+}
+
+impl<'a> Queue<'a> {
+    pub(super) fn open(root: &'a Dir, id: &'a QueueId) -> Result<Option<Self>, Fault> {
+        Ok(root.dir(id.as_str())?.map(|dir| Self { root, id, dir }))
+    }
+
+    pub(super) fn make(root: &'a Dir, id: &'a QueueId) -> Result<Self, Fault> {
+        Ok(Self { root, id, dir: root.make_dir(id.as_str())? })
+    }
+
+    /// Puts a draft into the queue, unless that has been done or it has been withdrawn.
+    pub(super) fn publish(&self, draft: Draft, entry: Entry) -> Result<(), Fault> {
+        self.dir.rename(&draft.to_string(), &entry.to_string()).map(drop)
+    }
+
+    pub(super) fn list(&self) -> Result<Listing, Fault> {
+        let mut listing = Listing::default();
+        self.dir.list(|name| match Item::parse(name) {
+            Some(Item::Entry(entry)) => listing.entries.push(entry),
+            Some(Item::Note(entry, note)) => listing.notes.push((entry, note)),
+            Some(Item::Draft(draft)) => listing.drafts.push(draft),
+            None => {}
+        })?;
+        listing.entries.sort_unstable();
+        listing.entries.dedup();
+        Ok(listing)
+    }
+
+    pub(super) fn has(&self, entry: Entry) -> Result<bool, Fault> {
+        Ok(self.dir.kind(&entry.to_string())?.is_some())
+    }
+
+    /// An entry's content and age, or `None` if it is gone.
+    pub(super) fn read(&self, entry: Entry) -> Result<Option<(Content, Option<Duration>)>, Fault> {
+        match self.dir.read(&entry.to_string()) {
+            Ok(Some((stored, stat))) => {
+                let age = now().saturating_sub(micros(stat.st_mtime, stat.st_mtime_nsec));
+                Ok(Some((layout::decode_content(&stored), Some(Duration::from_micros(age)))))
+            }
+            Ok(None) | Err(Fault::Refused(_)) => Ok(self.has(entry)?.then_some((Content::Unreadable, None))),
+            Err(fault) => Err(fault),
+        }
+    }
+
+    /// The lock's name, from the first of `entries` that has it right.
+    pub(super) fn name(&self, entries: &[Entry]) -> Result<Option<Name>, Fault> {
+        for entry in entries {
+            let name =
+                self.dir.read(&entry.to_string())?.and_then(|(stored, _)| layout::decode_name(&stored));
+            if name.as_ref().is_some_and(|name| QueueId::of(name) == *self.id) {
+                return Ok(name);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Removes an entry, and wakes those who wait for it.
+    pub(super) fn remove(&self, entry: Entry, life: &Life) -> Result<(), Fault> {
+        self.dir.remove(&entry.to_string())?;
+        if self.remove_if_empty() {
+            return Ok(());
+        }
+        // A waiter leaves its note and then looks for the entry, so one of us sees the other.
+        let listing = self.list()?;
+        for (waiter, note) in &listing.notes {
+            if matches!(note, Note::Waits(tickets) if tickets.contains(&entry.ticket)) {
+                life.ring(waiter.session, waiter.ticket);
+            }
+        }
+        self.tidy(&listing)
+    }
+
+    /// Removes what dead sessions left, and returns the rest. Their waiters find out by themselves.
+    pub(super) fn reap(&self, census: &mut Census<'_>) -> Result<Listing, Fault> {
+        let mut listing = self.list()?;
+        for draft in &listing.drafts {
+            if !census.is_alive(draft.session)? {
+                self.dir.remove(&draft.to_string())?;
+            }
+        }
+        for entry in std::mem::take(&mut listing.entries) {
+            if census.is_alive(entry.session)? {
+                listing.entries.push(entry);
+            } else {
+                self.discard(entry);
+            }
+        }
+        self.tidy(&listing)?;
+        Ok(listing)
+    }
+
+    /// Removes a dead session's entry. If that fails it still counts for nothing.
+    pub(super) fn discard(&self, entry: Entry) {
+        let _ = self.dir.remove(&entry.to_string());
+    }
+
+    /// Removes the notes of entries that are gone, and the directory if that was all.
+    fn tidy(&self, listing: &Listing) -> Result<(), Fault> {
+        for (entry, note) in &listing.notes {
+            // The listing may have missed a new entry and yet seen its note.
+            if listing.entries.binary_search(entry).is_err() && !self.has(*entry)? {
+                self.dir.remove(&entry.note(note.clone()))?;
+            }
+        }
+        if listing.entries.is_empty() {
+            self.remove_if_empty();
+        }
+        Ok(())
+    }
+
+    pub(super) fn remove_if_empty(&self) -> bool {
+        self.root.remove_dir(self.id.as_str())
+    }
+}
