@@ -1,0 +1,137 @@
+//! One connection, from its opening until it fails or falls silent.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, RedisResult};
+use tokio::sync::Semaphore;
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::fault::{classify, silence};
+use super::handshake::{self, Occasion};
+use super::mail::Mailroom;
+use super::server::Server;
+use crate::backend::Fault;
+
+/// The most ordinary calls that can be ahead of a heartbeat.
+const IN_FLIGHT: usize = 256;
+
+#[derive(Clone, Copy)]
+pub(super) enum Lane {
+    Ordinary,
+    Heartbeat,
+}
+
+pub(super) struct Connection {
+    wire: MultiplexedConnection,
+    /// The task that owns the socket.
+    driver: AbortHandle,
+    /// Closed along with the connection.
+    turns: Arc<Semaphore>,
+    patience: Duration,
+    last_answer: Mutex<Instant>,
+}
+
+impl Connection {
+    pub(super) async fn open(
+        server: Arc<Server>,
+        mailroom: Arc<Mailroom>,
+        occasion: Occasion,
+    ) -> Result<Arc<Self>, Fault> {
+        let patience = server.patience();
+        let limit = if occasion == Occasion::First { server.connect_timeout } else { patience };
+        let silent = |_| silence(limit);
+
+        let stream = timeout(limit, server.dial()).await.map_err(silent)?.map_err(|e| classify(e.into()))?;
+        let receiver = mailroom.clone();
+        let config = AsyncConnectionConfig::new().set_response_timeout(None).set_push_sender(move |push| {
+            receiver.deliver(&push);
+            Ok::<_, Infallible>(())
+        });
+        let logged_in = MultiplexedConnection::new_with_config(&server.login, stream, config);
+        let (wire, driver) = timeout(limit, logged_in).await.map_err(silent)?.map_err(classify)?;
+
+        let turns = Arc::new(Semaphore::new(IN_FLIGHT));
+        let ending = Ending { turns: turns.clone(), mailroom: mailroom.clone() };
+        let driver = tokio::spawn(async move {
+            let _ending = ending;
+            driver.await;
+        });
+        let last_answer = Mutex::new(Instant::now());
+        let connection = Self { wire, driver: driver.abort_handle(), turns, patience, last_answer };
+        let ready = handshake::perform(&connection.wire, &server, &mailroom.channel, occasion);
+        timeout(limit, ready).await.map_err(silent)??;
+        Ok(Arc::new(connection))
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        !self.turns.is_closed()
+    }
+
+    /// Fails every call that is under way.
+    pub(super) fn close(&self) {
+        self.turns.close();
+        self.driver.abort();
+    }
+
+    pub(super) async fn call<T, F>(
+        &self,
+        lane: Lane,
+        request: impl FnOnce(MultiplexedConnection) -> F,
+    ) -> Result<T, Fault>
+    where
+        F: Future<Output = RedisResult<T>>,
+    {
+        // Without a turn the connection is closed, and the request fails by itself.
+        let _turn = match lane {
+            Lane::Ordinary => self.turns.acquire().await.ok(),
+            Lane::Heartbeat => None,
+        };
+        let mut answer = pin!(request(self.wire.clone()));
+        let mut quiet_since = Instant::now();
+        let answer = loop {
+            if let Ok(answer) = timeout_at(quiet_since + self.patience, &mut answer).await {
+                break answer;
+            }
+            let last_answer = *self.last_answer.lock();
+            if last_answer <= quiet_since {
+                self.close();
+                return Err(silence(self.patience));
+            }
+            quiet_since = last_answer;
+        };
+        *self.last_answer.lock() = Instant::now();
+        answer.map_err(|error| {
+            // After a failover, a new connection may reach the new primary.
+            if matches!(error.code(), None | Some("READONLY" | "MASTERDOWN")) {
+                self.close();
+            }
+            classify(error)
+        })
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+/// Dropped when the driver's task ends, however it does.
+struct Ending {
+    turns: Arc<Semaphore>,
+    mailroom: Arc<Mailroom>,
+}
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        self.turns.close();
+        // Redis keeps no messages for a subscriber that is away.
+        self.mailroom.alert_all();
+    }
+}

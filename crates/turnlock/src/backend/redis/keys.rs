@@ -1,0 +1,86 @@
+//! The names of keys and channels.
+//!
+//! All start with the prefix. All but a lock's main key also have a control character, which no lock's
+//! name has. A helper key is the main key and a suffix without braces, so it shares any hash tag. Without
+//! a tag, Redis Cluster hashes the whole key, so the suffix ends in four letters that steer that hash to
+//! the main key's slot.
+
+use crc::{CRC_16_XMODEM, Crc};
+
+use crate::backend::Fault;
+use crate::name::Name;
+
+const SEPARATOR: char = '\x1f';
+
+/// Redis Cluster's hash. A slot is its low 14 bits.
+static HASH: Crc<u16> = Crc::<u16>::new(&CRC_16_XMODEM);
+
+/// A CRC is linear: flipping the bits `FLIPS[n]` in the low halves of a key's last four bytes flips bit
+/// `n` of its slot, and no other.
+const FLIPS: [u16; 14] = [
+    0x1afa, 0x06ed, 0x277b, 0x110c, 0x2a91, 0x39c0, 0x1f63, 0x277f, 0x1104, 0x2208, 0x1bea, 0x04cd, 0x233b,
+    0x198c,
+];
+
+/// A lock's main key, queue, leases and entries, in the order that the script expects.
+pub(super) type LockKeys = [String; 4];
+
+pub(super) struct Keyspace {
+    prefix: String,
+    /// A cluster needs a ticket counter in each slot. A single server uses only that of slot 0.
+    pub(super) counter: String,
+}
+
+impl Keyspace {
+    pub(super) fn new(prefix: &str) -> Result<Self, Fault> {
+        if prefix.contains(char::is_control) {
+            return Err(Fault::Invalid("the URL option `prefix` has a control character; remove it".into()));
+        }
+        Ok(Self { prefix: prefix.into(), counter: helper(prefix, "ticket", 0) })
+    }
+
+    pub(super) fn lock(&self, name: &Name) -> LockKeys {
+        let main = [&self.prefix, &**name].concat();
+        let slot = HASH.checksum(main.as_bytes());
+        let [queue, leases, entries] = ["queue", "leases", "entries"].map(|role| helper(&main, role, slot));
+        [main, queue, leases, entries]
+    }
+
+    /// Channels span databases, but no two sessions have the same one.
+    pub(super) fn new_channel(&self) -> String {
+        format!("{}{SEPARATOR}wake:{}", self.prefix, uuid::Uuid::new_v4())
+    }
+
+    /// A `SCAN` pattern for the keys of the names that start with `start`.
+    pub(super) fn pattern(&self, start: &str) -> String {
+        // A backslash makes any character literal.
+        self.prefix.chars().chain(start.chars()).flat_map(|c| ['\\', c]).chain(['*']).collect()
+    }
+
+    /// The lock that a key belongs to.
+    pub(super) fn name_in(&self, key: &[u8]) -> Option<Name> {
+        let rest = str::from_utf8(key).ok()?.strip_prefix(&self.prefix)?;
+        Name::new(rest.split(SEPARATOR).next()?).ok()
+    }
+}
+
+fn helper(stem: &str, role: &str, slot: u16) -> String {
+    let mut key = format!("{stem}{SEPARATOR}{role}:@@@@");
+    let miss = HASH.checksum(key.as_bytes()) ^ slot;
+    let flips = (0..FLIPS.len()).filter(|bit| miss >> bit & 1 == 1).fold(0, |flips, bit| flips ^ FLIPS[bit]);
+    key.truncate(key.len() - 4);
+    key.extend([12, 8, 4, 0].map(|shift| char::from(b'@' | (flips >> shift & 0xf) as u8)));
+    key
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_can_be_steered_to_every_slot() {
+        for slot in 0..16384 {
+            assert_eq!(HASH.checksum(helper("turnlock:", "ticket", slot).as_bytes()) % 16384, slot);
+        }
+    }
+}

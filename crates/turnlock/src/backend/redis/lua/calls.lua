@@ -1,0 +1,119 @@
+-- The calls. ARGV is the call's name, the caller's lease in milliseconds, then the call's own arguments.
+-- KEYS is four keys for each lock. Every call is safe to repeat.
+
+-- A score counts exactly only up to 2^53. Tickets are far below that unless they are corrupt.
+local TICKET_LIMIT = 9e15
+
+-- Above the counter, the clock and the whole queue, so that nothing is ever put ahead of an entry.
+local function next_ticket(counter)
+  local previous = tonumber(try('GET', counter) or '') or 0
+  local last = micros - 1
+  if previous > last and previous < TICKET_LIMIT then last = math.floor(previous) end
+  if size > 0 then
+    local tail = score_at(queue, '-1')
+    if tail >= TICKET_LIMIT then
+      -- No ticket fits behind these, so they get new ones in the same order.
+      local corrupt = call('ZRANGE', queue, digits(TICKET_LIMIT), '+inf', 'BYSCORE')
+      tail = math.max(last, math.floor(#corrupt < size and score_at(queue, -#corrupt - 1) or 0))
+      for _, id in ipairs(corrupt) do
+        tail = tail + 1
+        call('ZADD', queue, digits(tail), id)
+      end
+    end
+    last = math.max(last, math.floor(tail))
+  end
+  local ticket = digits(last + 1)
+  call('SET', counter, ticket)
+  return ticket
+end
+
+local function renew(id)
+  call('ZADD', leases, digits(now + lease), id)
+  cover(size == 1 and now + lease or nil)
+end
+
+local function remove(id)
+  local rank = id and size > 0 and call('ZRANK', queue, id)
+  if not rank then return end
+  if size == 1 then return vacate() end
+  local seats, expires_last = room(id), call('ZRANK', leases, id) == size - 1
+  drop(id)
+  if expires_last then cover() end
+  wake_after(rank, seats)
+end
+
+local function id_with(ticket)
+  return call('ZRANGE', queue, ticket, ticket, 'BYSCORE', 'LIMIT', '0', '1')[1]
+end
+
+local calls = {}
+
+function calls.read(id, depth)
+  open(1)
+  local rank = call('ZRANK', queue, id)
+  return rank and not flaw(id) and view(rank, depth)
+end
+
+-- KEYS[5] is the ticket counter.
+function calls.add(id, depth, record, channel)
+  open(1)
+  local rank = size > 0 and call('ZRANK', queue, id)
+  local ticket
+  if not rank then
+    ticket = next_ticket(KEYS[5])
+    call('ZADD', queue, ticket, id)
+    call('HSET', entries, id, record, id .. ':channel', channel)
+    if obstacle then call('HSET', entries, 'unclaimed', '1') end
+    rank, size, claimed, soonest = size, size + 1, not obstacle, math.min(soonest, now + lease)
+  elseif flaw(id) then
+    return false
+  end
+  renew(id)
+  if ticket and rank == 0 then return {ticket, 0, lease, obstacle or '', {}} end
+  return view(rank, depth)
+end
+
+function calls.remove(id)
+  open(1)
+  remove(id)
+end
+
+-- Takes an id for each lock, and answers with the place in that list and the flaw of each unsound one.
+function calls.heartbeat(...)
+  local unsound = {}
+  for i, id in ipairs({...}) do
+    open(4 * i - 3)
+    local found = not call('ZSCORE', queue, id) and 'gone' or flaw(id)
+    if found ~= 'gone' then renew(id) end
+    if found then unsound[#unsound + 1] = {i - 1, found} end
+  end
+  return unsound
+end
+
+-- The time, the obstacle, and the ticket, record and brokenness of each entry up to a rank.
+function calls.inspect(last)
+  open(1)
+  local rows, found = call('ZRANGE', queue, '0', last, 'WITHSCORES'), {}
+  for i = 1, #rows, 2 do
+    local fields = call('HMGET', entries, rows[i], rows[i] .. ':mark')
+    found[#found + 1] = {rows[i + 1], fields[1] or '', fields[2] and 1 or 0}
+  end
+  return {digits(micros), obstacle or '', found}
+end
+
+function calls.mark_broken(ticket)
+  open(1)
+  local id = id_with(ticket)
+  if not id or flaw(id) then return end
+  call('HSET', entries, id .. ':mark', 'broken')
+  tell(id)
+end
+
+function calls.evict(ticket)
+  open(1)
+  local id = id_with(ticket)
+  if id then tell(id) end
+  remove(id)
+end
+
+return calls[ARGV[1]](unpack(ARGV, 3))

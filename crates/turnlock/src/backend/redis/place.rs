@@ -1,0 +1,111 @@
+//! One entry of ours: adding it, waiting for its turn and removing it.
+//!
+//! A waiter registers no watch. The script that removes an entry tells the waiters that this may unblock,
+//! and sends along their view of the queue. A departure that unblocks nobody is heard of only at the
+//! next check, which comes when the first lease in the queue would run out.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use redis::ScriptInvocation;
+use tokio::time::{Instant, timeout_at};
+
+use super::connection::Lane;
+use super::keys::LockKeys;
+use super::mail::{Letter, Mailbox};
+use super::reply::{Sighting, Standing, ViewReply};
+use super::script::{GROW, KEEP};
+use super::session::RedisSession;
+use crate::backend::{Depth, EntryId, Fault, News, Place, Record, Watch};
+
+pub(super) struct RedisPlace {
+    session: Arc<RedisSession>,
+    keys: LockKeys,
+    id: EntryId,
+    record: Record,
+    mailbox: Arc<Mailbox>,
+    /// What the engine was last told, and when to check it. `None` if a letter may have been missed.
+    known: Option<(Standing, Instant)>,
+}
+
+impl RedisPlace {
+    pub(super) fn new(session: Arc<RedisSession>, keys: LockKeys, id: EntryId, record: Record) -> Self {
+        Self { mailbox: session.mailroom.register(id), session, keys, id, record, known: None }
+    }
+
+    fn request(&self, script: &'static redis::Script, call: &str) -> ScriptInvocation<'static> {
+        let mut request = self.session.request(script, call);
+        request.key(&self.keys[..]).arg(self.id.to_string());
+        request
+    }
+
+    /// The answer makes up for every letter that came before the request.
+    async fn look(&mut self, request: &ScriptInvocation<'_>) -> Result<Option<Sighting>, Fault> {
+        self.known = None;
+        self.mailbox.take();
+        let reply: Option<ViewReply> = self.session.run(Lane::Ordinary, request).await?;
+        Ok(reply.and_then(Sighting::new))
+    }
+
+    async fn look_again(&mut self, depth: Depth) -> Result<Option<Sighting>, Fault> {
+        self.look(self.request(&KEEP, "read").arg(count(depth))).await
+    }
+
+    fn report(&mut self, sighting: Option<Sighting>) -> News {
+        let Some(Sighting { view, standing, stale_at }) = sighting else { return News::Evicted };
+        self.known = Some((standing, stale_at));
+        News::Queue(view)
+    }
+}
+
+#[async_trait]
+impl Place for RedisPlace {
+    async fn add(&mut self, depth: Depth) -> Result<News, Fault> {
+        let mut request = self.request(&GROW, "add");
+        request.key(&self.session.server.keys.counter);
+        request.arg(count(depth)).arg(self.record.encode()).arg(&self.session.mailroom.channel);
+        let sighting = self.look(&request).await?;
+        Ok(self.report(sighting))
+    }
+
+    async fn read(&mut self, depth: Depth) -> Result<News, Fault> {
+        let sighting = self.look_again(depth).await?;
+        Ok(self.report(sighting))
+    }
+
+    async fn wait(&mut self, _watch: &Watch, depth: Depth) -> Result<News, Fault> {
+        while let Some((standing, stale_at)) = self.known {
+            match timeout_at(stale_at, self.mailbox.next()).await {
+                // With another ticket, it is about an earlier entry that had this id.
+                Ok(Letter::Seen(sighting)) if sighting.standing.ticket == standing.ticket => {
+                    return Ok(self.report(Some(sighting)));
+                }
+                Ok(_) => break,
+                // Most checks find no change, so they fetch no records.
+                Err(_) => match self.look_again(Depth::Nearest(0)).await? {
+                    Some(now) if now.standing == standing => self.known = Some((standing, now.stale_at)),
+                    Some(now) if now.view.truncated => break,
+                    whole => return Ok(self.report(whole)),
+                },
+            }
+        }
+        self.read(depth).await
+    }
+
+    async fn remove(&mut self) -> Result<(), Fault> {
+        self.session.run(Lane::Ordinary, &self.request(&KEEP, "remove")).await
+    }
+}
+
+impl Drop for RedisPlace {
+    fn drop(&mut self) {
+        self.session.mailroom.unregister(self.id);
+    }
+}
+
+fn count(depth: Depth) -> usize {
+    match depth {
+        Depth::Nearest(count) => count,
+        Depth::All => usize::MAX,
+    }
+}
