@@ -1,1 +1,83 @@
-//! A distributed lock.
+//! A fair, fenced distributed lock on ZooKeeper, MySQL or MariaDB, Redis or Valkey, or on one machine
+//! with no server.
+//!
+//! ```
+//! # tokio::runtime::Runtime::new()?.block_on(async {
+//! # let directory = tempfile::tempdir()?;
+//! # let url = format!("local://{}/locks", directory.path().display());
+//! let client = turnlock::connect(url).await?; // zk://…, mysql://…, redis://… or local:
+//!
+//! let guard = client.lock("stock/42").await?;
+//! println!("working with fencing token {}", guard.token());
+//! guard.release().await?;
+//! # Ok::<(), Box<dyn std::error::Error>>(()) })?; Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Start at [`Client`]. Every client has its own I/O thread, so any executor will do, a blocked executor
+//! keeps its locks, and [`blocking`] needs none.
+//!
+//! # Promises
+//!
+//! 1. Two conflicting guards never both say [`Guard::is_held`].
+//! 2. Every grant has a [`Token`] greater than that of every earlier conflicting grant of that name.
+//! 3. A holder that is cut off or broken learns of it from [`Guard::lost`], with time to stop, before
+//!    anyone else is granted.
+//! 4. Dead holders and waiters are gone within about one lease. A live holder keeps its lock.
+//! 5. Clients are served in the order in which they asked; see [`Fairness`].
+//! 6. A dropped future, a timeout or a lost reply leaves no entry behind.
+//!
+//! They hold while clocks tick at about the same rate, nobody removes entries by force, and the server
+//! keeps what it acknowledged, which Redis does not across a failover or a restart without persistence.
+//! A frozen process learns of its loss only on waking, so fence its writes with the token.
+//!
+//! # Features
+//!
+//! All are off by default. The local backend is always there.
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `zookeeper`, `mysql`, `redis` | That backend. |
+//! | `tls` | `zks://`, `mysqls://` and `rediss://`. |
+//! | `serde` | `Serialize` for [`Status`], [`Entry`] and [`Token`], and `Deserialize` for [`Token`]. |
+//! | `metrics` | The histograms `turnlock_wait_seconds` and `turnlock_hold_seconds`, and the counters `turnlock_grants_total`, `turnlock_timeouts_total` and `turnlock_losses_total`. |
+//!
+//! `tracing` events have the target `turnlock`: `wait`, `grant`, `timeout` and `release` at debug level,
+//! `reconnect` at info, and `loss` at warn.
+
+#![warn(missing_docs)]
+
+mod acquire;
+mod backend;
+pub mod blocking;
+mod breaking;
+mod builder;
+mod client;
+mod config;
+mod election;
+mod engine;
+mod error;
+mod guard;
+mod io;
+mod loss;
+mod mode;
+mod name;
+mod owner;
+mod request;
+mod status;
+mod telemetry;
+mod token;
+
+pub use breaking::Break;
+pub use builder::Builder;
+pub use client::{Client, connect};
+pub use config::Fairness;
+pub use election::Election;
+pub use error::{Error, ErrorKind};
+pub use guard::{Guard, Guards};
+pub use loss::{Loss, LossReason};
+pub use mode::Mode;
+pub use name::stripe;
+pub use owner::Owner;
+pub use request::Request;
+pub use status::{Entry, Origin, Status};
+pub use token::Token;

@@ -97,6 +97,11 @@ pub(crate) enum Fault {
 }
 
 impl Fault {
+    /// Whether waiting longer cannot help.
+    pub(crate) fn is_final(&self) -> bool {
+        matches!(self, Self::Refused(_) | Self::Invalid(_))
+    }
+
     #[cfg(not(all(feature = "zookeeper", feature = "mysql", feature = "redis", feature = "tls")))]
     pub(crate) fn needs_feature(feature: &str) -> Self {
         Self::Invalid(format!("this URL needs turnlock's Cargo feature `{feature}`; turn it on and rebuild"))

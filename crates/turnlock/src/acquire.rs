@@ -1,0 +1,157 @@
+//! Carries out a request: checks it, takes its names in order, and explains a failure.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::client::Client;
+use crate::engine::{Ask, Failure, OwnerId};
+use crate::error::{Error, ErrorKind};
+use crate::guard::{Guard, Guards};
+use crate::io::{Claim, clock};
+use crate::loss::LossReason;
+use crate::mode::Mode;
+use crate::name::Name;
+use crate::status::Entry;
+use crate::telemetry;
+
+const MAX_LABEL_BYTES: usize = 1024;
+const MAX_PERMITS: u32 = 10_000;
+
+/// How long to wait for the holder's name. It is short where the caller has a deadline to keep.
+const PEEK_AFTER_TIMEOUT: Duration = Duration::from_millis(500);
+const PEEK_AFTER_TRY: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(crate) struct Plan {
+    client: Client,
+    names: Result<Vec<Name>, Error>,
+    mode: Mode,
+    only_try: bool,
+    pub(crate) alone: bool,
+    pub(crate) label: Arc<str>,
+    pub(crate) owner: Option<OwnerId>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) max_hold: Option<Duration>,
+}
+
+impl Plan {
+    pub(crate) fn new(client: &Client, names: impl IntoIterator<Item = impl AsRef<str>>, mode: Mode) -> Self {
+        let mut names: Result<Vec<_>, _> =
+            names.into_iter().map(|name| client.connection.name(name.as_ref())).collect();
+        if let Ok(names) = &mut names {
+            names.sort();
+            names.dedup();
+        }
+        Self {
+            client: client.clone(),
+            names,
+            mode,
+            only_try: false,
+            alone: false,
+            label: Arc::default(),
+            owner: None,
+            timeout: None,
+            max_hold: None,
+        }
+    }
+
+    pub(crate) fn only_try(self) -> Self {
+        Self { only_try: true, ..self }
+    }
+
+    fn never_waits(&self) -> bool {
+        self.only_try || self.timeout == Some(Duration::ZERO)
+    }
+
+    fn checked_names(&self) -> Result<&[Name], Error> {
+        let names = self.names.as_deref().map_err(Error::clone)?;
+        let first =
+            names.first().ok_or_else(|| Error::invalid("the list of names is empty; give at least one"))?;
+        let flaw = if let Some(permits) = self.mode.permits().filter(|n| !(1..=MAX_PERMITS).contains(n)) {
+            format!("a semaphore cannot have {permits} permits; use 1 to {MAX_PERMITS}")
+        } else if self.label.len() > MAX_LABEL_BYTES {
+            format!("the label has {} bytes; use at most {MAX_LABEL_BYTES}", self.label.len())
+        } else if self.max_hold == Some(Duration::ZERO) {
+            "the limit on holding is zero; give a longer one, or none".to_owned()
+        } else {
+            return Ok(names);
+        };
+        Err(Error::invalid(flaw).about(first))
+    }
+
+    pub(crate) async fn acquire(self) -> Result<Guards, Error> {
+        let names = self.checked_names()?;
+        let began = clock::now();
+        let only_try = self.never_waits();
+        let patience = self.timeout.filter(|timeout| !timeout.is_zero());
+        let patience = patience.or(only_try.then(|| self.client.connection.config().connect_timeout));
+        loop {
+            let mut held: Vec<Guard> = Vec::with_capacity(names.len());
+            for name in names {
+                let is_last = held.len() + 1 == names.len();
+                let ask = Ask {
+                    name: name.clone(),
+                    mode: self.mode,
+                    label: self.label.clone(),
+                    owner: self.owner,
+                    only_try,
+                    alone: self.alone,
+                    deadline: patience.map(|patience| began + patience),
+                    max_hold: self.max_hold.filter(|_| is_last),
+                    group: if is_last { held.iter().map(Guard::id).collect() } else { Vec::new() },
+                };
+                telemetry::waiting(name, self.mode);
+                match Claim::acquire(&self.client.connection, ask).await {
+                    Ok((claim, token)) => held.push(Guard::new(claim, name.clone(), token, began)),
+                    Err(failure) => {
+                        drop(held);
+                        return Err(Box::pin(self.explain(failure, name)).await.about(name));
+                    }
+                }
+            }
+            // What was lost before the caller ever saw it is asked for again, unless that would recur.
+            if held.iter().all(|guard| matches!(guard.loss(), None | Some(LossReason::MaxHold))) {
+                return Ok(Guards::new(held));
+            }
+        }
+    }
+
+    async fn explain(&self, failure: Failure, name: &Name) -> Error {
+        let connection = &self.client.connection;
+        let waited = humantime::format_duration(self.timeout.unwrap_or_default());
+        let holder =
+            |head: Option<_>| head.map_or("others had it".to_owned(), |head| Entry::new(head).describe());
+        match failure {
+            Failure::Busy if self.only_try => {
+                let holder = holder(connection.peek(name.clone(), PEEK_AFTER_TRY).await.ok().flatten());
+                Error::new(ErrorKind::Busy, format!("busy, {holder}; wait for it, or try again later"))
+            }
+            Failure::Deadline if self.never_waits() => Error::new(
+                ErrorKind::Unreachable,
+                format!(
+                    "no answer from {} in time; check that the server is up",
+                    connection.config().address()
+                ),
+            ),
+            Failure::Busy | Failure::Deadline => {
+                match connection.peek(name.clone(), PEEK_AFTER_TIMEOUT).await {
+                    Err(error) if failure == Failure::Deadline => error,
+                    head => {
+                        telemetry::timed_out(name);
+                        let holder = holder(head.ok().flatten());
+                        let message =
+                            format!("gave up after {waited}, {holder}; wait longer, or try again later");
+                        Error::new(ErrorKind::Timeout, message)
+                    }
+                }
+            }
+            Failure::Upgrade(held) => Error::invalid(format!(
+                "its owner holds it as {held} and cannot upgrade to {}, which could deadlock; release it first",
+                self.mode
+            )),
+            Failure::Lost(reason) => Error::lost(reason),
+            Failure::Closed => Error::closed(),
+            Failure::Fault(fault) => Error::from_fault(fault),
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Settings that do not belong in a URL, or that a program would rather set in code.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::client::Client;
+use crate::config::{Config, Fairness, Secret};
+use crate::error::Error;
+use crate::io::Connection;
+
+/// Configures a [`Client`]. What is set here overrides the URL.
+///
+/// ```
+/// # tokio::runtime::Runtime::new()?.block_on(async {
+/// # let directory = tempfile::tempdir()?;
+/// # let url = format!("local://{}/locks", directory.path().display());
+/// let client = turnlock::Client::builder(url).lease(std::time::Duration::from_secs(10)).connect().await?;
+/// # Ok::<(), Box<dyn std::error::Error>>(()) })?; Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "a builder does nothing until it connects"]
+pub struct Builder(Result<Config, String>);
+
+impl Builder {
+    pub(crate) fn new(url: &str) -> Self {
+        Self(Config::from_url(url))
+    }
+
+    fn set(mut self, change: impl FnOnce(&mut Config)) -> Self {
+        if let Ok(config) = &mut self.0 {
+            change(config);
+        }
+        self
+    }
+
+    /// The password, as it is: nothing needs escaping. An empty one is none.
+    pub fn password(self, password: impl Into<String>) -> Self {
+        self.set(|config| {
+            config.password = Some(Secret(password.into())).filter(|secret| !secret.0.is_empty())
+        })
+    }
+
+    /// How long the locks of a dead or cut-off client stay taken: 300 ms to 24 h, and 30 s by default.
+    ///
+    /// An outage shorter than a third of the lease costs nothing. ZooKeeper may grant a shorter lease; see
+    /// [`Client::lease`].
+    pub fn lease(self, lease: Duration) -> Self {
+        self.set(|config| config.lease = lease)
+    }
+
+    /// How long to wait for the server when connecting, trying, releasing and inspecting: 10 s by default.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        self.set(|config| config.connect_timeout = timeout)
+    }
+
+    /// Whether this client's tasks may pass a lock among themselves. By default they may.
+    pub fn fairness(self, fairness: Fairness) -> Self {
+        self.set(|config| config.fairness = fairness)
+    }
+
+    /// Verifies the server against the certificates in this PEM file, and not the system's roots.
+    pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
+        self.set(|config| config.ca = Some(path.into()))
+    }
+
+    /// Shows the server this certificate. Both are PEM files.
+    pub fn client_cert(self, cert: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        self.set(|config| (config.cert, config.key) = (Some(cert.into()), Some(key.into())))
+    }
+
+    /// Connects.
+    ///
+    /// # Errors
+    ///
+    /// - [`Invalid`](crate::ErrorKind::Invalid): the URL or a setting is wrong, or its feature is off.
+    /// - [`Unreachable`](crate::ErrorKind::Unreachable): no server answered within the connect timeout.
+    /// - [`Refused`](crate::ErrorKind::Refused): a wrong password, or a server that is not safe for locks.
+    pub async fn connect(self) -> Result<Client, Error> {
+        Ok(Client { connection: Arc::new(Connection::open(self.config()?).await?) })
+    }
+
+    pub(crate) fn config(&self) -> Result<Config, Error> {
+        let config = self.0.clone().map_err(Error::invalid)?;
+        config.check().map_err(Error::invalid)?;
+        #[cfg(not(feature = "tls"))]
+        if config.tls {
+            return Err(Error::from_fault(crate::engine::Fault::needs_feature("tls")));
+        }
+        Ok(config)
+    }
+}

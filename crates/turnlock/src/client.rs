@@ -1,0 +1,179 @@
+//! The client: where every lock starts.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use crate::backend::Stored;
+use crate::breaking::Break;
+use crate::builder::Builder;
+use crate::election::Election;
+use crate::error::Error;
+use crate::guard::{Guard, Guards};
+use crate::io::Connection;
+use crate::mode::Mode;
+use crate::name::Name;
+use crate::request::Request;
+use crate::status::Status;
+use crate::token::Token;
+
+const CONCURRENT_READS: usize = 16;
+
+/// Connects to the backend that `url` names.
+///
+/// | Backend | URL |
+/// | --- | --- |
+/// | ZooKeeper | `zk://[user:password@]host[:port][,host…][/chroot]` |
+/// | MySQL, MariaDB | `mysql://user:password@host[:port]/database` |
+/// | Redis, Valkey | `redis://[user:password@]host[:port][/db]` |
+/// | One machine | `local:` or `local:///directory` |
+///
+/// For TLS the schemes are `zks`, `mysqls` and `rediss`. Options follow as in `?lease=10s&fairness=strict`:
+/// `lease`, `connect_timeout` and `fairness` everywhere, `ca`, `cert` and `key` with TLS, `prefix` on Redis,
+/// and `group` locally.
+///
+/// # Errors
+///
+/// As for [`Builder::connect`].
+pub async fn connect(url: impl AsRef<str>) -> Result<Client, Error> {
+    Client::builder(url).connect().await
+}
+
+/// A connection to a backend, with one lease for all its locks. Clones are cheap and share both.
+///
+/// It reconnects by itself. It closes when the last clone, request and guard are dropped, or when the
+/// process exits, which waits a second at most for that. In a forked child it holds and releases nothing.
+///
+/// # Names
+///
+/// A name is 1 to 255 bytes of UTF-8 without control characters. Case matters, and `a` has nothing to do
+/// with `a/b`.
+#[derive(Clone)]
+pub struct Client {
+    pub(crate) connection: Arc<Connection>,
+}
+
+impl Client {
+    /// Starts a client with settings beyond those of the URL, whose forms [`connect`] lists.
+    pub fn builder(url: impl AsRef<str>) -> Builder {
+        Builder::new(url.as_ref())
+    }
+
+    /// Asks for a lock that excludes everybody else, this client's other tasks included.
+    pub fn lock(&self, name: impl AsRef<str>) -> Request<Guard> {
+        Request::new(self, [name], Mode::Exclusive)
+    }
+
+    /// Asks for a lock that other shared holders may have too.
+    ///
+    /// It queues behind a waiting exclusive request, so writers never starve.
+    pub fn lock_shared(&self, name: impl AsRef<str>) -> Request<Guard> {
+        Request::new(self, [name], Mode::Shared)
+    }
+
+    /// Asks for one of `permits` permits, from 1 to 10,000.
+    ///
+    /// Requests that name different numbers exclude each other, so a change of the number is safe.
+    pub fn semaphore(&self, name: impl AsRef<str>, permits: u32) -> Request<Guard> {
+        Request::new(self, [name], Mode::Permit(permits))
+    }
+
+    /// Asks for exclusive locks on several names, which are held and lost together.
+    ///
+    /// Duplicates are dropped, and the rest are taken in byte order, so two such requests cannot deadlock.
+    ///
+    /// ```
+    /// # tokio::runtime::Runtime::new()?.block_on(async {
+    /// # let directory = tempfile::tempdir()?;
+    /// # let client = turnlock::connect(format!("local://{}/locks", directory.path().display())).await?;
+    /// let accounts = client.lock_all(["account/9", "account/7"]).await?;
+    /// assert!(accounts.token("account/7").is_some());
+    /// # Ok::<(), Box<dyn std::error::Error>>(()) })?; Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn lock_all(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Request<Guards> {
+        Request::new(self, names, Mode::Exclusive)
+    }
+
+    /// Takes part in, or watches, the election of a leader.
+    pub fn election(&self, name: impl AsRef<str>) -> Election {
+        Election::new(self.clone(), name.as_ref())
+    }
+
+    /// Who holds a lock, and who waits for it.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) for a bad name, and
+    /// [`Unreachable`](crate::ErrorKind::Unreachable) after the connect timeout.
+    pub async fn status(&self, name: impl AsRef<str>) -> Result<Status, Error> {
+        let (client, name) = (self.clone(), self.connection.name(name.as_ref())?);
+        self.connection.on_io_thread(async move { client.read_status(name).await }).await
+    }
+
+    /// The status of every lock in use whose name starts with `prefix`, in order of name.
+    ///
+    /// The locks are read one by one, not at a single moment.
+    ///
+    /// # Errors
+    ///
+    /// [`Unreachable`](crate::ErrorKind::Unreachable) after the connect timeout.
+    pub async fn list(&self, prefix: impl AsRef<str>) -> Result<Vec<Status>, Error> {
+        let (client, prefix) = (self.clone(), prefix.as_ref().to_owned());
+        let list = async move {
+            let (client, prefix) = (&client, &prefix);
+            let mut names =
+                client.connection.call(|session| async move { session.names(prefix).await }).await?;
+            names.sort();
+            names.dedup();
+            let reads = stream::iter(names).map(|name| client.read_status(name)).buffered(CONCURRENT_READS);
+            let mut all: Vec<_> = reads.try_collect().await?;
+            all.retain(|status| !status.holders().is_empty());
+            Ok(all)
+        };
+        self.connection.on_io_thread(list).await
+    }
+
+    /// Evicts the holder that has `token`, and keeps the queue behind it.
+    pub fn break_lock(&self, name: impl AsRef<str>, token: Token) -> Break {
+        Break::new(self.clone(), name.as_ref(), token)
+    }
+
+    /// The lease in force. ZooKeeper may grant a shorter one than was asked for.
+    #[must_use]
+    pub fn lease(&self) -> Duration {
+        self.connection.lease()
+    }
+
+    /// Closes the client for all its clones: waiters fail, guards are lost with no grace, and their
+    /// entries are removed.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, closing goes on in the background.
+    ///
+    /// # Errors
+    ///
+    /// [`Unreachable`](crate::ErrorKind::Unreachable) if entries had to be left to expire.
+    pub async fn close(&self) -> Result<(), Error> {
+        self.connection.close().await
+    }
+
+    async fn read_status(&self, name: Name) -> Result<Status, Error> {
+        Ok(Status::new(&name, self.read_queue(&name, None).await?))
+    }
+
+    /// Only for the I/O thread.
+    pub(crate) async fn read_queue(&self, name: &Name, limit: Option<usize>) -> Result<Vec<Stored>, Error> {
+        let read = self.connection.call(|session| async move { session.inspect(name, limit).await });
+        read.await.map_err(|error| error.about(name))
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let config = self.connection.config();
+        f.debug_struct("Client").field("backend", &config.scheme).field("address", &config.address()).finish()
+    }
+}

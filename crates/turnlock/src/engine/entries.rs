@@ -1,0 +1,319 @@
+//! The life of an entry on the server, and of the line of requests behind it in memory.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{
+    Depth, Effect, Engine, Failure, Fault, Health, News, RequestId, SessionId, Slot, Time, Timer, View,
+    Watch, rule,
+};
+use crate::loss::LossReason;
+use crate::mode::Mode;
+use crate::name::Name;
+use crate::token::Token;
+
+/// How long after its first grant an entry may still pass from one request to the next.
+const BATCH_TIME: Duration = Duration::from_millis(25);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Entry {
+    pub(super) name: Name,
+    pub(super) mode: Mode,
+    pub(super) label: Arc<str>,
+    pub(super) line: Line,
+    /// `None` while the client is between sessions.
+    pub(super) session: Option<SessionId>,
+    pub(super) phase: Phase,
+    /// Whether the entry was on the server when the latest heartbeat was sent.
+    pub(super) known_to_heartbeat: bool,
+    pub(super) waiters: BTreeSet<RequestId>,
+    /// More than one only by re-entry.
+    pub(super) holders: Vec<RequestId>,
+}
+
+/// Who may wait behind an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Line {
+    /// Any exclusive request with the same label.
+    Open,
+    /// One request.
+    Single,
+    /// One request, which does not wait for other holders.
+    Try,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Phase {
+    Unsent,
+    /// It may or may not be on the server.
+    Adding,
+    /// `stale` means that the queue must be read again before the next wait.
+    Queued {
+        view: View,
+        stale: bool,
+    },
+    Held {
+        token: Token,
+        since: Time,
+    },
+    /// Its holders have lost it, and have until then to stop.
+    Grace {
+        until: Time,
+    },
+    Leaving,
+}
+
+/// What to do next for an entry.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Step {
+    Add(Depth),
+    Read(Depth),
+    Wait(Watch, Depth),
+    /// Nothing, until a nudge.
+    Rest,
+    Remove,
+    Done,
+}
+
+impl Engine {
+    /// What the server must be told of a started entry.
+    pub(crate) fn describe(&self, slot: Slot) -> Option<(SessionId, Name, Mode, Arc<str>)> {
+        let entry = self.entries.get(&slot)?;
+        Some((entry.session?, entry.name.clone(), entry.mode, entry.label.clone()))
+    }
+
+    pub(crate) fn step(&mut self, now: Time, slot: Slot) -> Step {
+        self.advance(now);
+        let Some(entry) = self.entries.get(&slot) else { return Step::Done };
+        let depth = rule::depth(entry.mode);
+        match &entry.phase {
+            Phase::Unsent if self.follows_own_leaver(slot) => Step::Rest,
+            Phase::Unsent | Phase::Adding => {
+                self.entry_mut(slot).phase = Phase::Adding;
+                Step::Add(depth)
+            }
+            Phase::Queued { stale: true, .. } => Step::Read(depth),
+            Phase::Queued { view, .. } => {
+                watch(entry.mode, view).map_or(Step::Rest, |watch| Step::Wait(watch, depth))
+            }
+            Phase::Held { .. } | Phase::Grace { .. } => Step::Rest,
+            Phase::Leaving => Step::Remove,
+        }
+    }
+
+    /// The answer to an add, a read or a wait.
+    pub(crate) fn answered(&mut self, now: Time, slot: Slot, answer: Result<News, Fault>) {
+        self.advance(now);
+        let Some(entry) = self.entries.get_mut(&slot) else { return };
+        match (answer, &mut entry.phase, entry.session) {
+            (Err(Fault::Expired), _, Some(session)) => self.session_expired(now, session),
+            (_, Phase::Unsent | Phase::Held { .. } | Phase::Grace { .. } | Phase::Leaving, _) => {}
+            (Err(fault), ..) if fault.is_final() => self.fail_waiters(slot, &Failure::Fault(fault)),
+            (Ok(News::Evicted), ..) => self.requeue(slot),
+            (Ok(News::Queue(view)), phase, _) => {
+                *phase = Phase::Queued { view, stale: false };
+                self.grant_if_due(now, slot);
+            }
+            (Ok(News::Left(keys)), Phase::Queued { view, stale }, _) => {
+                view.ahead.retain(|peer| !keys.contains(&peer.key));
+                // Those that we did not watch may be long gone, and one read beats waiting on each.
+                *stale = view.truncated || view.ahead.len() > 1;
+                self.grant_if_due(now, slot);
+            }
+            (Err(_), Phase::Queued { stale, .. }, _) => *stale = true,
+            (Err(_) | Ok(News::Left(_)), Phase::Adding, _) => {}
+        }
+    }
+
+    /// The entry is no longer on the server.
+    pub(crate) fn removed(&mut self, now: Time, slot: Slot) {
+        self.advance(now);
+        self.forget_entry(slot);
+    }
+
+    pub(super) fn grant_if_due(&mut self, now: Time, slot: Slot) {
+        let fresh = self.lease().is_some_and(|lease| lease.is_fresh(now));
+        let Some(Entry { phase: Phase::Queued { view, stale }, mode, line, .. }) =
+            self.entries.get_mut(&slot)
+        else {
+            return;
+        };
+        if rule::blockers(*mode, view.ahead.iter().map(|peer| peer.mode)).is_some() {
+            if *line == Line::Try {
+                self.fail_waiters(slot, &Failure::Busy);
+            }
+        } else if view.truncated {
+            *stale = true;
+        } else if fresh {
+            match Token::first_of(view.ticket) {
+                Some(token) => self.grant_turn(now, slot, token, now),
+                None => {
+                    let cause = "the server's ticket is too large for a token; check the server's clock";
+                    self.fail_waiters(slot, &Failure::Fault(Fault::Refused(cause.into())));
+                }
+            }
+        }
+    }
+
+    /// The entry's holders are done: it passes to the next in memory, or goes.
+    pub(super) fn hand_off(&mut self, now: Time, slot: Slot) {
+        if let Phase::Held { token, since } = self.entries[&slot].phase
+            && let Some(next) = token.next_turn()
+            && now.since(since) < BATCH_TIME
+            && self.lease().is_some_and(|lease| lease.is_fresh(now))
+        {
+            self.grant_turn(now, slot, next, since);
+        } else {
+            self.requeue(slot);
+        }
+    }
+
+    fn grant_turn(&mut self, now: Time, slot: Slot, token: Token, since: Time) {
+        let entry = self.entry_mut(slot);
+        let Some(id) = entry.waiters.pop_first() else { return self.dismiss(slot) };
+        entry.phase = Phase::Held { token, since };
+        self.grant(now, id, slot, token);
+    }
+
+    /// Acts on what a heartbeat or a look found.
+    pub(crate) fn report(&mut self, now: Time, slot: Slot, health: Health) {
+        match health {
+            Health::Sound => {}
+            Health::Broken => self.lose(now, slot, LossReason::Broken, self.grace_end(now)),
+            Health::Gone => self.lose(now, slot, LossReason::Removed, now),
+        }
+    }
+
+    pub(super) fn grace_end(&self, now: Time) -> Time {
+        self.lease().map_or(now, |lease| lease.grace_end(now))
+    }
+
+    /// Gives the entry up: its holders are told and have `until` to stop, and its waiters start again.
+    pub(super) fn lose(&mut self, now: Time, slot: Slot, reason: LossReason, until: Time) {
+        let Some(entry) = self.entries.get_mut(&slot) else { return };
+        match entry.phase {
+            Phase::Grace { .. } | Phase::Leaving => {}
+            Phase::Unsent | Phase::Adding | Phase::Queued { .. } => self.requeue(slot),
+            Phase::Held { .. } => {
+                entry.phase = Phase::Grace { until };
+                let holders = entry.holders.clone();
+                self.timers.insert((until, Timer::GraceEnds(slot)));
+                self.move_waiters_to_back(slot);
+                for id in holders {
+                    self.tell_lost(now, id, reason, until);
+                }
+            }
+        }
+    }
+
+    fn requeue(&mut self, slot: Slot) {
+        let mark = self.effects.len();
+        self.move_waiters_to_back(slot);
+        self.dismiss(slot);
+        // The removal goes out before the new add, since another client may be waiting for it.
+        self.effects[mark..].sort_by_key(|effect| matches!(effect, Effect::Start(_)));
+    }
+
+    fn move_waiters_to_back(&mut self, slot: Slot) {
+        let entry = self.entry_mut(slot);
+        let waiters = std::mem::take(&mut entry.waiters);
+        if waiters.is_empty() {
+            return;
+        }
+        let (name, mode, label, line) = (entry.name.clone(), entry.mode, entry.label.clone(), entry.line);
+        let fresh = self.new_entry(name, mode, label, line);
+        for id in &waiters {
+            self.request_mut(*id).slot = fresh;
+        }
+        self.entry_mut(fresh).waiters = waiters;
+    }
+
+    pub(super) fn new_entry(&mut self, name: Name, mode: Mode, label: Arc<str>, line: Line) -> Slot {
+        let slot = Slot(self.new_id());
+        let session = self.session();
+        self.by_name.insert((name.clone(), slot));
+        let entry = Entry {
+            name,
+            mode,
+            label,
+            line,
+            session,
+            phase: Phase::Unsent,
+            known_to_heartbeat: false,
+            waiters: BTreeSet::new(),
+            holders: Vec::new(),
+        };
+        self.entries.insert(slot, entry);
+        if session.is_some() {
+            self.effects.push(Effect::Start(slot));
+        }
+        slot
+    }
+
+    /// The entry behind which an exclusive request with this label can wait.
+    pub(super) fn open_line(&self, name: &Name, label: &str) -> Option<Slot> {
+        self.entries_of(name).rev().find_map(|(slot, entry)| {
+            let alive = !matches!(entry.phase, Phase::Grace { .. } | Phase::Leaving);
+            (alive && entry.line == Line::Open && *entry.label == *label).then_some(slot)
+        })
+    }
+
+    /// A try must not find the lock busy with a guard that this client has already dropped.
+    fn follows_own_leaver(&self, slot: Slot) -> bool {
+        let entry = &self.entries[&slot];
+        entry.line == Line::Try
+            && self.entries_of(&entry.name).any(|(other_slot, other)| {
+                other_slot < slot && other.phase == Phase::Leaving && other.session == entry.session
+            })
+    }
+
+    pub(super) fn fail_waiters(&mut self, slot: Slot, failure: &Failure) {
+        let waiters = self.entries.get(&slot).map(|entry| entry.waiters.clone());
+        for id in waiters.unwrap_or_default() {
+            self.fail(id, failure.clone());
+        }
+    }
+
+    /// Sends an entry that nobody waits behind on its way out.
+    pub(super) fn dismiss(&mut self, slot: Slot) {
+        let Some(entry) = self.entries.get_mut(&slot) else { return };
+        match std::mem::replace(&mut entry.phase, Phase::Leaving) {
+            Phase::Leaving => return,
+            Phase::Unsent => self.forget_entry(slot),
+            Phase::Grace { until } => drop(self.timers.remove(&(until, Timer::GraceEnds(slot)))),
+            Phase::Adding | Phase::Queued { .. } | Phase::Held { .. } => {}
+        }
+        self.effects.push(Effect::Nudge(slot));
+    }
+
+    pub(super) fn forget_entry(&mut self, slot: Slot) {
+        let Some(entry) = self.entries.remove(&slot) else { return };
+        self.by_name.remove(&(entry.name.clone(), slot));
+        let tries = self.entries_of(&entry.name);
+        let tries = tries.filter(|(_, other)| other.line == Line::Try && other.phase == Phase::Unsent);
+        let nudges: Vec<_> = tries.map(|(slot, _)| Effect::Nudge(slot)).collect();
+        self.effects.extend(nudges);
+        if let Some(session) = entry.session {
+            self.note_entry_gone(session);
+        }
+    }
+
+    fn entries_of(&self, name: &Name) -> impl DoubleEndedIterator<Item = (Slot, &Entry)> {
+        let slots = self.by_name.range((name.clone(), Slot(0))..=(name.clone(), Slot(u64::MAX)));
+        slots.map(|(_, slot)| (*slot, &self.entries[slot]))
+    }
+
+    pub(super) fn entry_mut(&mut self, slot: Slot) -> &mut Entry {
+        self.entries.get_mut(&slot).expect("an entry outlives its waiters and holders")
+    }
+}
+
+fn watch(mode: Mode, view: &View) -> Option<Watch> {
+    let blockers = rule::blockers(mode, view.ahead.iter().map(|peer| peer.mode))?;
+    let lookahead = blockers.start.checked_sub(1).filter(|_| mode == Mode::Exclusive);
+    Some(Watch {
+        blockers: view.ahead[blockers].iter().map(|peer| peer.key.clone()).collect(),
+        lookahead: lookahead.map(|at| view.ahead[at].key.clone()),
+    })
+}

@@ -1,0 +1,133 @@
+//! The lock itself, as a state machine that does no I/O and reads no clock.
+//!
+//! Every input carries the time. What must happen outside comes back as [`Effect`]s, and each entry's
+//! next call to the server as a [`Step`]. The `io` module carries those out, and so does the model checker.
+//!
+//! Nobody starves: the server's queue is first come, first served, and the requests that share an entry
+//! get a bounded batch of turns before they go to the back of it.
+
+mod entries;
+mod lease;
+mod requests;
+pub(crate) mod rule;
+mod sessions;
+mod time;
+mod vocabulary;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use entries::Entry;
+pub(crate) use entries::Step;
+use requests::Request;
+pub(crate) use requests::{Ask, Failure, Standing};
+use sessions::Link;
+pub(crate) use time::Time;
+pub(crate) use vocabulary::*;
+
+use crate::config::Fairness;
+use crate::loss::LossReason;
+use crate::name::Name;
+use crate::token::Token;
+
+/// One request, from the asking until its guard is dropped. Later requests have greater ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct RequestId(u64);
+
+/// One entry of this client on the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Slot(pub(crate) u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct SessionId(u64);
+
+pub(crate) type OwnerId = u64;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Effect {
+    Grant(RequestId, Token),
+    Fail(RequestId, Failure),
+    /// A holder lost its lock. Its entry stays until the given time.
+    Lose(RequestId, Name, LossReason, Time),
+    /// Begin to carry out this entry's steps.
+    Start(Slot),
+    /// The entry has a new step: stop resting or waiting.
+    Nudge(Slot),
+    /// Stop work on an entry that could not be removed. It expires with its session.
+    Abandon(Slot),
+    Heartbeat(SessionId, Vec<(Name, Slot)>),
+    /// Open a new session, and keep trying.
+    Open,
+    Close(SessionId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Timer {
+    /// A waiter's timeout, or a holder's `max_hold`.
+    Request(RequestId),
+    GraceEnds(Slot),
+    Retire(SessionId),
+}
+
+/// One client's state.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Engine {
+    fairness: Fairness,
+    last_id: u64,
+    link: Link,
+    /// Sessions that have ended, with when to give up on their entries and how many of those remain.
+    retiring: BTreeMap<SessionId, (Time, usize)>,
+    requests: BTreeMap<RequestId, Request>,
+    by_owner: BTreeSet<(OwnerId, Name, RequestId)>,
+    entries: BTreeMap<Slot, Entry>,
+    by_name: BTreeSet<(Name, Slot)>,
+    timers: BTreeSet<(Time, Timer)>,
+    effects: Vec<Effect>,
+}
+
+impl Engine {
+    /// An engine that waits for its first session.
+    pub(crate) fn new(fairness: Fairness) -> Self {
+        Self {
+            fairness,
+            last_id: 0,
+            link: Link::Opening,
+            retiring: BTreeMap::new(),
+            requests: BTreeMap::new(),
+            by_owner: BTreeSet::new(),
+            entries: BTreeMap::new(),
+            by_name: BTreeSet::new(),
+            timers: BTreeSet::new(),
+            effects: Vec::new(),
+        }
+    }
+
+    /// Lets time pass. Every input begins here, so nothing depends on a timer firing promptly, and no
+    /// answer can undo a deadline that has passed.
+    pub(crate) fn advance(&mut self, now: Time) {
+        self.end_expired_session(now);
+        while let Some(&(due, timer)) = self.timers.first().filter(|(due, _)| *due <= now) {
+            self.timers.remove(&(due, timer));
+            match timer {
+                Timer::Request(id) => self.run_out(now, id),
+                Timer::GraceEnds(slot) => self.dismiss(slot),
+                Timer::Retire(session) => self.retire(session),
+            }
+        }
+        self.send_due_heartbeat(now);
+    }
+
+    /// When [`Engine::advance`] next has something to do.
+    pub(crate) fn next_wake(&self) -> Option<Time> {
+        let lease = self.lease().and_then(|lease| lease.next_wake());
+        self.timers.first().map(|(due, _)| *due).into_iter().chain(lease).min()
+    }
+
+    pub(crate) fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
+    }
+
+    fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+}

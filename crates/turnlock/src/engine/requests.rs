@@ -1,0 +1,247 @@
+//! The life of a request: waiting, holding, perhaps lost, and gone when its guard is dropped.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::entries::Line;
+use super::{Effect, Engine, Fault, OwnerId, RequestId, Slot, Time, Timer};
+use crate::config::Fairness;
+use crate::loss::LossReason;
+use crate::mode::Mode;
+use crate::name::Name;
+use crate::token::Token;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Ask {
+    pub(crate) name: Name,
+    pub(crate) mode: Mode,
+    pub(crate) label: Arc<str>,
+    pub(crate) owner: Option<OwnerId>,
+    /// Fail if others hold, rather than wait.
+    pub(crate) only_try: bool,
+    /// Share no entry, so that the server sees this grant.
+    pub(crate) alone: bool,
+    pub(crate) deadline: Option<Time>,
+    pub(crate) max_hold: Option<Duration>,
+    /// Earlier grants that from this grant on are lost with it, and with each other.
+    pub(crate) group: Vec<RequestId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Failure {
+    Busy,
+    Deadline,
+    Closed,
+    /// The owner holds the name, and has lost it.
+    Lost(LossReason),
+    /// The owner holds the name in this mode, which does not cover the one asked for.
+    Upgrade(Mode),
+    Fault(Fault),
+}
+
+/// Whether a granted request still holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Standing {
+    /// Until then at least, if the lease can run out.
+    Held(Option<Time>),
+    /// The heartbeat is late, on a backend where that is no loss. The entry itself has the answer.
+    Unknown(Slot),
+    Lost(LossReason, Time),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Request {
+    ask: Ask,
+    pub(super) slot: Slot,
+    state: State,
+    timer: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum State {
+    Waiting,
+    Holding(Token),
+    Lost(LossReason, Time),
+}
+
+impl Engine {
+    /// Makes a request. A grant or a failure follows, perhaps at once.
+    pub(crate) fn ask(&mut self, now: Time, ask: Ask) -> RequestId {
+        self.advance(now);
+        let id = RequestId(self.new_id());
+        if self.is_closed() {
+            self.effects.push(Effect::Fail(id, Failure::Closed));
+            return id;
+        }
+        let granted = self.siblings(&ask).find(|sibling| self.requests[sibling].state != State::Waiting);
+        let slot = match granted {
+            Some(sibling) => self.requests[&sibling].slot,
+            None => self.join_line(id, &ask),
+        };
+        if let Some(owner) = ask.owner {
+            self.by_owner.insert((owner, ask.name.clone(), id));
+        }
+        let deadline = ask.deadline;
+        self.requests.insert(id, Request { ask, slot, state: State::Waiting, timer: None });
+        match granted {
+            Some(sibling) => self.reenter(now, id, sibling),
+            None => self.set_timer(id, deadline),
+        }
+        id
+    }
+
+    fn join_line(&mut self, id: RequestId, ask: &Ask) -> Slot {
+        let line = match ask {
+            Ask { only_try: true, .. } => Line::Try,
+            Ask { mode: Mode::Exclusive, alone: false, .. } if self.fairness == Fairness::Batched => {
+                Line::Open
+            }
+            _ => Line::Single,
+        };
+        let open = if line == Line::Open { self.open_line(&ask.name, &ask.label) } else { None };
+        let slot =
+            open.unwrap_or_else(|| self.new_entry(ask.name.clone(), ask.mode, ask.label.clone(), line));
+        self.entry_mut(slot).waiters.insert(id);
+        slot
+    }
+
+    /// Cancels a wait or releases a lock. Returns the entry, if that sent it on its way out.
+    pub(crate) fn leave(&mut self, now: Time, id: RequestId) -> Option<Slot> {
+        self.advance(now);
+        let request = self.forget_request(id)?;
+        let entry = self.entries.get_mut(&request.slot)?;
+        entry.holders.retain(|holder| *holder != id);
+        if request.state == State::Waiting || !entry.holders.is_empty() {
+            return None;
+        }
+        self.hand_off(now, request.slot);
+        self.entries[&request.slot].holders.is_empty().then_some(request.slot)
+    }
+
+    pub(crate) fn standing(&mut self, now: Time, id: RequestId) -> Standing {
+        self.advance(now);
+        match (self.requests.get(&id), self.lease()) {
+            (Some(Request { state: State::Lost(reason, until), .. }), _) => Standing::Lost(*reason, *until),
+            (Some(Request { state: State::Holding(_), slot, timer, .. }), Some(lease)) => {
+                if lease.is_fresh(now) {
+                    Standing::Held(
+                        lease.expiry().map(|expiry| timer.map_or(expiry, |limit| limit.min(expiry))),
+                    )
+                } else {
+                    Standing::Unknown(*slot)
+                }
+            }
+            _ => Standing::Lost(LossReason::Released, now),
+        }
+    }
+
+    /// Gives the entry to the request, and to whatever else its owner has waiting for the name.
+    pub(super) fn grant(&mut self, now: Time, id: RequestId, slot: Slot, token: Token) {
+        self.hold(now, id, slot, token);
+        let siblings: Vec<_> = self.siblings(&self.requests[&id].ask).filter(|other| *other != id).collect();
+        for sibling in siblings {
+            self.leave_line(sibling);
+            self.reenter(now, sibling, id);
+        }
+    }
+
+    fn reenter(&mut self, now: Time, id: RequestId, granted: RequestId) {
+        let Request { slot, state, .. } = self.requests[&granted];
+        match state {
+            State::Holding(token) => {
+                let held = self.entries[&slot].mode;
+                if held == Mode::Exclusive || held == self.requests[&id].ask.mode {
+                    self.hold(now, id, slot, token);
+                } else {
+                    self.fail(id, Failure::Upgrade(held));
+                }
+            }
+            State::Lost(reason, _) => self.fail(id, Failure::Lost(reason)),
+            State::Waiting => unreachable!("only a granted request is re-entered"),
+        }
+    }
+
+    fn hold(&mut self, now: Time, id: RequestId, slot: Slot, token: Token) {
+        self.entry_mut(slot).holders.push(id);
+        let request = self.request_mut(id);
+        (request.slot, request.state) = (slot, State::Holding(token));
+        let (limit, group) = (request.ask.max_hold.map(|limit| now + limit), request.ask.group.clone());
+        self.set_timer(id, limit);
+        // The newest member lists the others, and each of those lists it.
+        for member in group {
+            if let Some(member) = self.requests.get_mut(&member) {
+                member.ask.group.push(id);
+            }
+        }
+        self.effects.push(Effect::Grant(id, token));
+    }
+
+    pub(super) fn tell_lost(&mut self, now: Time, id: RequestId, reason: LossReason, until: Time) {
+        self.set_timer(id, None);
+        let request = self.request_mut(id);
+        request.state = State::Lost(reason, until);
+        let (name, group) = (request.ask.name.clone(), std::mem::take(&mut request.ask.group));
+        self.effects.push(Effect::Lose(id, name, reason, until));
+        // The other entries are still there, so they can have their grace.
+        let until = if reason == LossReason::Removed { self.grace_end(now) } else { until };
+        for member in group {
+            if let Some(member) = self.requests.get(&member) {
+                self.lose(now, member.slot, reason, until);
+            }
+        }
+    }
+
+    pub(super) fn run_out(&mut self, now: Time, id: RequestId) {
+        let Request { slot, state, .. } = self.requests[&id];
+        match state {
+            State::Waiting => self.fail(id, Failure::Deadline),
+            _ => self.lose(now, slot, LossReason::MaxHold, self.grace_end(now)),
+        }
+    }
+
+    pub(super) fn fail(&mut self, id: RequestId, failure: Failure) {
+        self.forget_request(id);
+        self.effects.push(Effect::Fail(id, failure));
+    }
+
+    fn forget_request(&mut self, id: RequestId) -> Option<Request> {
+        self.requests.get(&id)?;
+        self.set_timer(id, None);
+        self.leave_line(id);
+        let request = self.requests.remove(&id)?;
+        if let Some(owner) = request.ask.owner {
+            self.by_owner.remove(&(owner, request.ask.name.clone(), id));
+        }
+        Some(request)
+    }
+
+    /// The last one out of a line takes its entry along.
+    fn leave_line(&mut self, id: RequestId) {
+        let slot = self.requests[&id].slot;
+        if let Some(entry) = self.entries.get_mut(&slot)
+            && entry.waiters.remove(&id)
+            && entry.waiters.is_empty()
+            && entry.holders.is_empty()
+        {
+            self.dismiss(slot);
+        }
+    }
+
+    /// The requests of the same owner for the same name.
+    fn siblings(&self, ask: &Ask) -> impl Iterator<Item = RequestId> {
+        let bound = |owner, id| (owner, ask.name.clone(), RequestId(id));
+        let range = ask.owner.map(|owner| self.by_owner.range(bound(owner, 0)..=bound(owner, u64::MAX)));
+        range.into_iter().flatten().map(|(_, _, id)| *id)
+    }
+
+    fn set_timer(&mut self, id: RequestId, due: Option<Time>) {
+        if let Some(old) = std::mem::replace(&mut self.request_mut(id).timer, due) {
+            self.timers.remove(&(old, Timer::Request(id)));
+        }
+        self.timers.extend(due.map(|due| (due, Timer::Request(id))));
+    }
+
+    pub(super) fn request_mut(&mut self, id: RequestId) -> &mut Request {
+        self.requests.get_mut(&id).expect("entries list only live requests")
+    }
+}

@@ -1,0 +1,93 @@
+//! The one error type.
+
+use std::fmt;
+
+use crate::engine::Fault;
+use crate::loss::LossReason;
+
+/// Why something failed. The message names the lock, the cause and a next step, and never a password.
+///
+/// Programs decide by [`Error::kind`]: the wording may change.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    name: Option<Box<str>>,
+    message: Box<str>,
+}
+
+/// The kinds of [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// `try_now` found that others have the lock. The server did answer.
+    Busy,
+    /// The timeout ran out while others had the lock.
+    Timeout,
+    /// The lock was lost while it was held. Work done under it may have overlapped with the next holder's.
+    Lost,
+    /// The server did not answer in time.
+    Unreachable,
+    /// The server turned the client away, or is not safe for locks.
+    Refused,
+    /// A URL, a name or an option breaks a rule.
+    Invalid,
+    /// The client has been closed.
+    Closed,
+}
+
+impl Error {
+    /// What kind of failure this is.
+    #[must_use]
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The lock that it concerns, if it concerns one.
+    #[must_use]
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_deref()
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<Box<str>>) -> Self {
+        Self { kind, name: None, message: message.into() }
+    }
+
+    pub(crate) fn invalid(message: impl Into<Box<str>>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn closed() -> Self {
+        Self::new(ErrorKind::Closed, "the client is closed, or belongs to the parent process; connect again")
+    }
+
+    pub(crate) fn lost(reason: LossReason) -> Self {
+        Self::new(ErrorKind::Lost, format!("lost, because {reason}; others may have held it since"))
+    }
+
+    pub(crate) fn from_fault(fault: Fault) -> Self {
+        match fault {
+            Fault::Unreachable(cause) => Self::new(ErrorKind::Unreachable, cause),
+            Fault::Expired => Self::new(ErrorKind::Unreachable, "the session has expired; try again"),
+            Fault::Refused(cause) => Self::new(ErrorKind::Refused, cause),
+            Fault::Invalid(cause) => Self::invalid(cause),
+        }
+    }
+
+    pub(crate) fn about(self, name: &str) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(name) = &self.name {
+            write!(f, "lock {name:?}: ")?;
+        }
+        // Part of the message may come from a server, and all of it may reach a terminal.
+        self.message.chars().try_for_each(|c| {
+            if c.is_control() { write!(f, "{}", c.escape_default()) } else { write!(f, "{c}") }
+        })
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,16 @@
+//! The client's I/O thread, which carries out what the engine decides.
+//!
+//! The engine sits behind a mutex that users' threads take directly, so a hand-off inside a client
+//! involves no other thread. Whatever talks to a server is a task on the I/O thread.
+
+mod calls;
+pub(crate) mod clock;
+mod entry_task;
+mod holds;
+mod hub;
+mod process;
+mod session_tasks;
+mod thread;
+
+pub(crate) use holds::Claim;
+pub(crate) use thread::Connection;

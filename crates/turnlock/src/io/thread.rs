@@ -1,0 +1,128 @@
+//! Starts and ends a client's I/O thread.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, oneshot};
+
+use super::hub::Hub;
+use super::{process, session_tasks};
+use crate::backend::{self, Backend};
+use crate::config::Config;
+use crate::error::{Error, ErrorKind};
+use crate::name::Name;
+
+/// tokio's timers stand still while the machine sleeps, so none is trusted for longer than this.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
+/// So that a flood of timeouts does not become a flood of reads.
+const CONCURRENT_PEEKS: usize = 4;
+
+/// The users' side of a client. Dropping it closes the client in the background.
+pub(crate) struct Connection {
+    pub(super) hub: Arc<Hub>,
+    pub(super) peeks: Arc<Semaphore>,
+}
+
+impl Connection {
+    pub(crate) async fn open(config: Config) -> Result<Self, Error> {
+        let backend = backend::select(&config).map_err(Error::from_fault)?;
+        let (ready, opened) = oneshot::channel();
+        let thread = std::thread::Builder::new().name("turnlock-io".into());
+        thread.spawn(move || run(config, backend, ready)).map_err(cannot_start)?;
+        opened.await.unwrap_or_else(|_| Err(Error::closed()))
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.hub.config
+    }
+
+    pub(crate) fn lease(&self) -> Duration {
+        if self.hub.is_inherited() { self.hub.config.lease } else { self.hub.state.lock().lease }
+    }
+
+    /// Checks a name, and gives its one spelling.
+    pub(crate) fn name(&self, text: &str) -> Result<Name, Error> {
+        let name = Name::new(text).map_err(Error::invalid);
+        name.and_then(|name| self.hub.backend.resolve(name).map_err(Error::from_fault))
+            .map_err(|error| error.about(text))
+    }
+
+    pub(crate) async fn close(&self) -> Result<(), Error> {
+        if self.hub.is_inherited() {
+            return Ok(());
+        }
+        self.hub.close();
+        let _ = self.hub.finished.subscribe().wait_for(|finished| *finished).await;
+        if self.hub.state.lock().left_entries {
+            let server = self.hub.config.address();
+            let message = format!("could not remove all entries from {server}; they expire within a lease");
+            return Err(Error::new(ErrorKind::Unreachable, message));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if !self.hub.is_inherited() {
+            self.hub.close();
+        }
+    }
+}
+
+impl Hub {
+    pub(super) fn close(self: &Arc<Self>) {
+        self.input(|state, now| state.engine.close(now, self.config.connect_timeout.min(state.lease)));
+        self.rearm.notify_one();
+    }
+}
+
+fn cannot_start(error: std::io::Error) -> Error {
+    let message = format!("cannot start the client's thread: {error}; check this process's limits");
+    Error::new(ErrorKind::Refused, message)
+}
+
+fn run(config: Config, backend: Arc<dyn Backend>, mut ready: oneshot::Sender<Result<Connection, Error>>) {
+    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(error) => return drop(ready.send(Err(cannot_start(error)))),
+    };
+    runtime.block_on(async {
+        let hub = Hub::new(config, backend);
+        let opened = tokio::select! {
+            opened = session_tasks::open(&hub) => opened,
+            () = ready.closed() => return,
+        };
+        if let Err(fault) = opened {
+            return drop(ready.send(Err(Error::from_fault(fault))));
+        }
+        process::close_at_exit(&hub);
+        let peeks = Arc::new(Semaphore::new(CONCURRENT_PEEKS));
+        drop(ready.send(Ok(Connection { hub: hub.clone(), peeks })));
+        keep_time(&hub).await;
+        hub.finished.send_replace(true);
+        let _state = hub.state.lock();
+        hub.exiting.notify_all();
+    });
+    runtime.shutdown_background();
+}
+
+/// Lets the engine's time pass, until the client is closed and its sessions with it.
+async fn keep_time(hub: &Arc<Hub>) {
+    loop {
+        let pause = hub.input(|state, now| {
+            state.engine.advance(now);
+            state.armed = state.engine.next_wake();
+            state.armed.map_or(LONGEST_SLEEP, |wake| wake.since(now).min(LONGEST_SLEEP))
+        });
+        let done = {
+            let state = hub.state.lock();
+            state.engine.is_closed() && state.sessions.is_empty() && state.closing == 0
+        };
+        if done {
+            return;
+        }
+        let _ = tokio::time::timeout(pause, hub.rearm.notified()).await;
+    }
+}

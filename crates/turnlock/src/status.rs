@@ -1,0 +1,173 @@
+//! What a queue looks like from outside.
+
+use std::time::Duration;
+
+use crate::backend::{Content, Record, Stored};
+use crate::engine::rule;
+use crate::mode::Mode;
+use crate::token::Token;
+
+/// The holders and waiters of one lock, as the server has them.
+///
+/// Requests that wait behind another of the same client, in its memory, do not show.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub struct Status {
+    name: String,
+    holders: Vec<Entry>,
+    waiters: Vec<Entry>,
+}
+
+impl Status {
+    pub(crate) fn new(name: &str, queue: Vec<Stored>) -> Self {
+        let mut holders: Vec<_> = queue.into_iter().map(Entry::new).collect();
+        let modes: Vec<_> = holders.iter().map(Entry::mode).collect();
+        let waiters = holders.split_off(rule::holders(&modes));
+        Self { name: name.to_owned(), holders, waiters }
+    }
+
+    /// The lock's name.
+    #[must_use]
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Those who hold the lock, oldest first. Empty if it is free.
+    #[must_use]
+    pub fn holders(&self) -> &[Entry] {
+        &self.holders
+    }
+
+    /// Those who wait, in the order in which they will be served.
+    #[must_use]
+    pub fn waiters(&self) -> &[Entry] {
+        &self.waiters
+    }
+}
+
+/// One holder or waiter.
+///
+/// Its text was written by other clients: escape it before it reaches a terminal or a page. Only entries
+/// of [`Origin::Turnlock`] have a label, a host, a user and a pid.
+#[derive(Clone, Debug)]
+pub struct Entry(pub(crate) Stored);
+
+/// Who made an [`Entry`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "lowercase"))]
+#[non_exhaustive]
+pub enum Origin {
+    /// A turnlock client.
+    Turnlock,
+    /// Another lock library, such as Curator or redis-py.
+    Foreign,
+    /// The entry is corrupt, or of a newer format.
+    Unreadable,
+}
+
+impl Entry {
+    pub(crate) fn new(stored: Stored) -> Self {
+        Self(stored)
+    }
+
+    pub(crate) fn record(&self) -> Option<&Record> {
+        match &self.0.content {
+            Content::Record(record) => Some(record),
+            Content::Foreign | Content::Unreadable => None,
+        }
+    }
+
+    /// How it holds the lock, or will.
+    #[must_use]
+    pub fn mode(&self) -> Mode {
+        self.0.mode
+    }
+
+    /// The token of its first grant, if it has a ticket. Hand-offs inside its client add up to 255.
+    #[must_use]
+    pub fn token(&self) -> Option<Token> {
+        Token::first_of(self.0.ticket?)
+    }
+
+    /// Its label, which is empty if the request gave none.
+    #[must_use]
+    pub fn label(&self) -> Option<&str> {
+        Some(&self.record()?.label)
+    }
+
+    /// The host name of its client.
+    #[must_use]
+    pub fn host(&self) -> Option<&str> {
+        Some(&self.record()?.host)
+    }
+
+    /// The system user of its client.
+    #[must_use]
+    pub fn user(&self) -> Option<&str> {
+        Some(&self.record()?.user)
+    }
+
+    /// The process id of its client.
+    #[must_use]
+    pub fn pid(&self) -> Option<u32> {
+        Some(self.record()?.pid)
+    }
+
+    /// The time since it joined the queue, by the server's clock.
+    #[must_use]
+    pub fn age(&self) -> Option<Duration> {
+        self.0.age
+    }
+
+    /// Who made it.
+    #[must_use]
+    pub fn origin(&self) -> Origin {
+        match self.0.content {
+            Content::Record(_) => Origin::Turnlock,
+            Content::Foreign => Origin::Foreign,
+            Content::Unreadable => Origin::Unreadable,
+        }
+    }
+
+    /// Whether it has been told to stop by a break, and has not yet gone.
+    #[must_use]
+    pub fn is_broken(&self) -> bool {
+        self.0.broken
+    }
+
+    /// Names this holder in a message.
+    pub(crate) fn describe(&self) -> String {
+        let mut text = match &self.0.content {
+            Content::Record(Record { label, host, user, pid, .. }) => {
+                let label = if label.is_empty() { String::new() } else { format!("{label:?} of ") };
+                format!("held by {label}{}@{} (pid {pid})", user.escape_debug(), host.escape_debug())
+            }
+            Content::Foreign => "held by a foreign entry, of another lock library".to_owned(),
+            Content::Unreadable => "held by an unreadable entry, corrupt or of a newer turnlock".to_owned(),
+        };
+        if let Some(age) = self.age() {
+            text += &format!(" for {}", humantime::format_duration(Duration::from_secs(age.as_secs())));
+        }
+        text
+    }
+}
+
+#[cfg(feature = "serde")]
+impl serde::Serialize for Entry {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        use serde::ser::SerializeStruct;
+
+        let mut fields = serializer.serialize_struct("Entry", 10)?;
+        fields.serialize_field("mode", self.mode().word())?;
+        fields.serialize_field("permits", &self.mode().permits())?;
+        fields.serialize_field("token", &self.token())?;
+        fields.serialize_field("label", &self.label())?;
+        fields.serialize_field("host", &self.host())?;
+        fields.serialize_field("user", &self.user())?;
+        fields.serialize_field("pid", &self.pid())?;
+        fields.serialize_field("age_ms", &self.age().and_then(|age| u64::try_from(age.as_millis()).ok()))?;
+        fields.serialize_field("origin", &self.origin())?;
+        fields.serialize_field("broken", &self.is_broken())?;
+        fields.end()
+    }
+}
