@@ -122,3 +122,35 @@ impl Drop for Listener {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use tokio::time::timeout;
+
+    use super::super::access::Access;
+    use super::super::dir::Dir;
+    use super::super::layout::SESSIONS;
+    use super::*;
+
+    /// A waiter's slow check would hide a silent bell from any test of the whole backend.
+    #[tokio::test]
+    async fn a_ring_or_a_death_wakes_only_whom_it_concerns() {
+        let outside = tempfile::tempdir().unwrap();
+        let root = Dir::root(&outside.path().join("locks"), Access::Private, SESSIONS).unwrap();
+        let (ours, theirs) = (Arc::new(Life::begin(&root).unwrap()), Life::begin(&root).unwrap());
+        let bell = Bell::start(&ours).unwrap();
+        let (rung, bereaved) = (bell.listen(1, HashSet::new()), bell.listen(2, [theirs.id].into()));
+
+        theirs.ring(ours.id, 1);
+        timeout(testbed::PATIENCE, rung.woken()).await.unwrap();
+        assert!(bereaved.woken().now_or_never().is_none());
+
+        drop(theirs);
+        timeout(testbed::PATIENCE, bereaved.woken()).await.unwrap();
+        assert!(rung.woken().now_or_never().is_none());
+
+        drop((rung, bereaved));
+        assert!(bell.board.waiters.lock().is_empty() && bell.board.dependants.lock().is_empty());
+    }
+}

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
+use rustix::process::geteuid;
 
 use super::ATTEMPTS;
 use super::access::Access;
@@ -88,11 +89,12 @@ impl Dir {
         for _ in 0..ATTEMPTS {
             let made = self.found(name, &[Errno::EXIST], fs::mkdirat(&self.fd, name, Mode::RWXU))?.is_some();
             let Some(dir) = self.dir(name)? else { continue };
-            if made && let Err(error) = self.access.grant(&dir.fd, Mode::RWXU) {
-                // Another user may have replaced it in between, and then it is theirs to share.
-                if fs::fstat(&dir.fd).is_ok_and(|stat| stat.st_uid != rustix::process::geteuid().as_raw()) {
-                    continue;
-                }
+            // Another process of this user may have made it and not shared it yet. Another user's is
+            // shared already, or we could not have opened it.
+            if (made || matches!(self.access, Access::Group(_)))
+                && let Err(error) = self.access.grant(&dir.fd, Mode::RWXU)
+                && fs::fstat(&dir.fd).is_ok_and(|stat| stat.st_uid == geteuid().as_raw())
+            {
                 self.remove_dir(name);
                 return Err(self.fault(name, error));
             }

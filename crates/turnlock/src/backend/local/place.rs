@@ -201,10 +201,7 @@ impl Place for LocalPlace {
 impl Drop for LocalPlace {
     /// No lease would ever end an entry that the engine has given up on.
     fn drop(&mut self) {
-        if self.draft.is_some() || self.entry.is_some() {
-            if !self.session.life.is_inherited() {
-                let _ = self.leave();
-            }
+        if !self.session.life.is_inherited() && self.leave().is_err() {
             self.session.forget(self.id);
         }
     }

@@ -1,0 +1,166 @@
+//! Where the directory is, and who may use it.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, chown};
+use std::path::Path;
+
+use rustix::process::{getegid, geteuid};
+use turnlock::ErrorKind;
+
+use crate::child::Child;
+use crate::site::{Site, chmod, names_in};
+
+/// Checks `path` and all below it, and returns how many files and directories that is.
+fn assert_rights(path: &Path, file_mode: u32, dir_mode: u32, gid: u32) -> usize {
+    let about = fs::symlink_metadata(path).unwrap();
+    let expected = if about.is_dir() { dir_mode } else { file_mode };
+    assert_eq!((about.mode() & 0o777, about.gid()), (expected, gid), "{path:?}");
+    1 + names_in(path)
+        .iter()
+        .map(|name| assert_rights(&path.join(name), file_mode, dir_mode, gid))
+        .sum::<usize>()
+}
+
+/// Makes one file of every kind: ten in all, with the directories.
+async fn populate(site: &Site, umask: &str, options: &str) -> Child {
+    let connect = format!("connect {}", site.url(&format!("fairness=strict&{options}")));
+    let child = Child::after(&[&format!("umask {umask}"), &connect, "lock a", "queue a"]);
+    site.until_waiting("a", 1).await;
+    child.0.freeze();
+    child
+}
+
+#[tokio::test]
+async fn the_directory_is_private_whatever_the_umask() {
+    for umask in ["000", "022", "277"] {
+        let site = Site::new();
+        let _child = populate(&site, umask, "").await;
+        assert_eq!(assert_rights(&site.root, 0o600, 0o700, getegid().as_raw()), 10);
+    }
+}
+
+#[tokio::test]
+async fn a_group_gets_every_file_whatever_the_umask() {
+    let gid = if geteuid().is_root() { 54321 } else { getegid().as_raw() };
+    for umask in ["000", "077"] {
+        let site = Site::new();
+        let _child = populate(&site, umask, &format!("group={gid}")).await;
+        assert_eq!(assert_rights(&site.root, 0o660, 0o770, gid), 10);
+    }
+}
+
+#[tokio::test]
+async fn a_group_may_be_named() {
+    let id = std::process::Command::new("id").arg("-gn").output().unwrap();
+    let site = Site::new();
+    turnlock::connect(&site.url(&format!("group={}", str::from_utf8(&id.stdout).unwrap().trim())))
+        .await
+        .unwrap();
+    assert_eq!(fs::metadata(&site.root).unwrap().mode() & 0o777, 0o770);
+
+    for group in ["no-such-group", "", "4294967295", "a%00b"] {
+        let error = turnlock::connect(&site.url(&format!("group={group}"))).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Invalid);
+        assert!(error.to_string().contains("there is no group"), "{error}");
+    }
+}
+
+/// Only root can be several users. Anybody else runs both members as themselves.
+#[tokio::test]
+async fn members_of_a_group_share_locks() {
+    let site = Site::new();
+    let root = geteuid().is_root();
+    let gid = if root { 54321 } else { getegid().as_raw() };
+    let connect = format!("connect {}", site.url(&format!("group={gid}")));
+    let user = |uid: u32, gid: u32| {
+        let child = Child::after(&["umask 077"]);
+        if root {
+            child.must(&format!("become {uid} {gid}"));
+        }
+        child
+    };
+    chmod(site.outside.path(), 0o1777);
+    let (first, second) = (user(54001, gid), user(54002, gid));
+    first.must(&connect);
+    second.must(&connect);
+
+    first.must("lock a");
+    assert!(second.order("try a").starts_with("Busy"));
+    second.0.send_line("lock a");
+    site.until_waiting("a", 1).await;
+    first.must("release");
+    assert_eq!(second.answer(), "ok");
+    second.0.kill();
+    first.must("try a");
+
+    // As a member leaves it who is killed between making a queue's directory and sharing it.
+    fs::create_dir(site.queue("b")).unwrap();
+    chmod(&site.queue("b"), 0o700);
+    first.must("try b");
+
+    if root {
+        let answer = user(54003, 54003).order(&connect);
+        assert!(answer.starts_with("Refused") && answer.contains("group that you are in"), "{answer}");
+    }
+}
+
+#[tokio::test]
+async fn a_directory_that_others_may_write_is_refused() {
+    let site = Site::new();
+    let group = format!("group={}", getegid().as_raw());
+    fs::create_dir(&site.root).unwrap();
+    for (mode, options, fix) in [
+        (0o777, "", "chmod o-w"),
+        (0o1777, &group, "chmod o-w"),
+        (0o770, "", &group),
+        (0o700, &group, "chmod -R g+rwX"),
+        (0o770, "group=54321", "chgrp -R 54321"),
+    ] {
+        chmod(&site.root, mode);
+        let message = site.refusal(options).await;
+        assert!(message.contains(fix), "{message}");
+        assert_eq!(names_in(&site.root), [""; 0]);
+    }
+    chmod(&site.root, 0o755);
+    site.client().await;
+}
+
+#[tokio::test]
+async fn a_directory_of_somebody_else_is_refused() {
+    let mut site = Site::new();
+    if geteuid().is_root() {
+        fs::create_dir(&site.root).unwrap();
+        chmod(&site.root, 0o755);
+        chown(&site.root, Some(54001), None).unwrap();
+    } else {
+        site.root = "/usr".into();
+    }
+    let message = site.refusal("").await;
+    assert!(message.contains("belongs to user") && message.contains("?group="), "{message}");
+}
+
+#[test]
+fn a_shell_and_cron_meet_in_the_home_directory() {
+    let site = Site::new();
+    let home = site.outside.path().to_str().unwrap();
+    let elsewhere = format!("{home}/xdg");
+    let shell = Child::with_env(&[
+        ("HOME", home),
+        ("XDG_STATE_HOME", &elsewhere),
+        ("XDG_RUNTIME_DIR", &elsewhere),
+        ("TMPDIR", &elsewhere),
+    ]);
+    let cron = Child::with_env(&[("HOME", home)]);
+    shell.must("connect local:");
+    cron.must("connect local:");
+    shell.must("lock a");
+    assert!(cron.order("try a").starts_with("Busy"));
+    assert_eq!(names_in(site.outside.path()), [".local"]);
+    assert_eq!(names_in(&site.outside.path().join(".local/state/turnlock/sessions")).len(), 2);
+}
+
+#[test]
+fn a_relative_home_is_invalid() {
+    let answer = Child::with_env(&[("HOME", "here")]).order("connect local:");
+    assert!(answer.starts_with("Invalid") && answer.contains("set HOME"), "{answer}");
+}

@@ -1,0 +1,172 @@
+//! Format 1, written raw. These files must be understood for good.
+
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
+use std::time::{Duration, SystemTime};
+
+use turnlock::{Entry, ErrorKind, Mode, Origin};
+
+use crate::site::{Site, ask, assert_busy, names_in, soon, ticket, until};
+
+const NAME: &str = "库存/42";
+const QUEUE: &str = "731b3703ef8c72898187eb475e99568c0423bcdaf112dece3f69903993fbb671";
+const SESSION: &str = "0123456789abcdef";
+
+const EXCLUSIVE: &str =
+    r#"{"v":1,"mode":"exclusive","label":"reindex","host":"db1","user":"ops","pid":41,"lease_ms":30000}"#;
+const SHARED: &str =
+    r#"{"v":1,"mode":"shared","label":"","host":"db1","user":"ops","pid":41,"lease_ms":30000}"#;
+const PERMIT: &str =
+    r#"{"v":1,"mode":"permit","permits":3,"label":"","host":"db1","user":"ops","pid":41,"lease_ms":30000}"#;
+
+/// Centuries ahead of the clock, so that only the counter can keep tokens rising.
+const TICKET: i64 = 9_000_000_000_000_000;
+
+fn stored(record: &str) -> String {
+    format!("{NAME}\n{record}\n")
+}
+
+#[tokio::test]
+async fn format_1_is_read_whole() {
+    let site = Site::new();
+    let session = site.session(SESSION);
+    site.write(&format!("counter/9000000000000002.{QUEUE}.{SESSION}.2"), "");
+    let holder = site.write(&format!("{QUEUE}/9000000000000000.{SESSION}"), stored(EXCLUSIVE));
+    site.write(&format!("{QUEUE}/9000000000000000.{SESSION}.broken"), "");
+    site.write(&format!("{QUEUE}/9000000000000001.{SESSION}"), stored(SHARED));
+    site.write(&format!("{QUEUE}/9000000000000001.{SESSION}.waits.9000000000000000.9000000000000000"), "");
+    site.write(&format!("{QUEUE}/9000000000000002.{SESSION}"), stored(PERMIT));
+    let hour = Duration::from_secs(3600);
+    fs::File::open(holder).unwrap().set_modified(SystemTime::now() - hour).unwrap();
+
+    let client = site.client().await;
+    let [status] = &client.list("库").await.unwrap()[..] else { panic!("not one name") };
+    assert_eq!(status.name(), NAME);
+    let [holder] = status.holders() else { panic!("{status:?}") };
+    assert_eq!((holder.label(), holder.host(), holder.user()), (Some("reindex"), Some("db1"), Some("ops")));
+    assert_eq!((holder.pid(), holder.origin()), (Some(41), Origin::Turnlock));
+    assert!((hour..2 * hour).contains(&holder.age().unwrap()));
+    let brief = |entry: &Entry| (ticket(entry.token().unwrap()), entry.mode(), entry.is_broken());
+    assert_eq!(brief(holder), (TICKET, Mode::Exclusive, true));
+    assert_eq!(status.waiters().iter().map(Entry::mode).collect::<Vec<_>>(), [Mode::Shared, Mode::Permit(3)]);
+
+    assert_busy(&client, NAME).await;
+    session.unlock().unwrap();
+    let guard = client.lock(NAME).try_now().await.unwrap();
+    assert!(ticket(guard.token()) > TICKET + 2);
+    guard.release().await.unwrap();
+    until("the dead session's files to go", || site.is_idle(1)).await;
+}
+
+/// The files of a process that is frozen between taking its ticket and publishing its entry.
+#[tokio::test]
+async fn a_draft_with_a_ticket_keeps_its_place() {
+    let site = Site::new();
+    let _session = site.session(SESSION);
+    site.write(&format!("counter/{TICKET}.{QUEUE}.{SESSION}.7"), "");
+    site.write(&format!("{QUEUE}/{SESSION}.7.draft"), stored(EXCLUSIVE));
+    let client = site.client().await;
+    let _other = client.lock("other").try_now().await.unwrap();
+    assert_eq!(names_in(&site.queue(NAME)), [format!("{TICKET}.{SESSION}")]);
+    assert_busy(&client, NAME).await;
+}
+
+#[tokio::test]
+async fn a_draft_without_a_ticket_holds_nothing_and_goes_with_its_session() {
+    let site = Site::new();
+    let session = site.session(SESSION);
+    site.write(&format!("{QUEUE}/{SESSION}.7.draft"), "");
+    let client = site.client().await;
+    client.lock(NAME).try_now().await.unwrap().release().await.unwrap();
+    assert_eq!(names_in(&site.queue(NAME)).len(), 1);
+    session.unlock().unwrap();
+    until("the sweep", || site.is_idle(1)).await;
+}
+
+#[tokio::test]
+async fn a_release_rings_just_those_who_wait_for_it() {
+    let site = Site::new();
+    let _session = site.session(SESSION);
+    let bell = site.root.join(format!("sessions/{SESSION}.bell"));
+    rustix::fs::mkfifoat(rustix::fs::CWD, &bell, 0o600.into()).unwrap();
+    let bell = fs::File::options().read(true).write(true).open(bell).unwrap();
+    let guard = site.client().await.lock(NAME).await.unwrap();
+    let first = ticket(guard.token());
+    for waiter in first + 1..=first + 50 {
+        site.write(&format!("{QUEUE}/{waiter}.{SESSION}"), stored(EXCLUSIVE));
+        site.write(&format!("{QUEUE}/{waiter}.{SESSION}.waits.{0}.{0}", waiter - 1), "");
+    }
+    guard.release().await.unwrap();
+    let mut rings = [0; 1024];
+    rustix::io::ioctl_fionbio(&bell, true).unwrap();
+    let length = rustix::io::read(&bell, &mut rings).unwrap();
+    assert_eq!(rings[..length], (first + 1).to_be_bytes());
+}
+
+#[tokio::test]
+async fn what_we_write_is_format_1() {
+    let site = Site::new();
+    let client = turnlock::connect(&site.url("fairness=strict")).await.unwrap();
+    let guard = client.lock(NAME).label("reindex").await.unwrap();
+    let _waiting = ask(&client, NAME);
+    site.until_waiting(NAME, 1).await;
+    let _breaking = tokio::spawn(client.break_lock(NAME, guard.token()).into_future());
+    until("the mark", || names_in(&site.queue(NAME)).len() == 4).await;
+
+    let sessions = site.root.join("sessions");
+    let [session, bell] = &names_in(&sessions)[..] else { panic!("not two files") };
+    assert_eq!(*session, format!("{:016x}", u64::from_str_radix(session, 16).unwrap()));
+    assert_eq!(*bell, format!("{session}.bell"));
+    assert!(fs::metadata(sessions.join(bell)).unwrap().file_type().is_fifo());
+    assert!(fs::File::open(sessions.join(session)).unwrap().try_lock_shared().is_err());
+
+    let [count] = &names_in(&site.root.join("counter"))[..] else { panic!("not one file") };
+    let (first, second) = (ticket(guard.token()), count.split('.').next().unwrap());
+    assert_eq!(*count, format!("{second}.{QUEUE}.{session}.1"));
+    let files = [
+        format!("{first}.{session}"),
+        format!("{first}.{session}.broken"),
+        format!("{second}.{session}"),
+        format!("{second}.{session}.waits.{first}.{first}"),
+    ];
+    assert_eq!(names_in(&site.queue(NAME)), files);
+
+    let status = client.status(NAME).await.unwrap();
+    let holder = &status.holders()[0];
+    let record = EXCLUSIVE
+        .replace(":41", &format!(":{}", std::process::id()))
+        .replace(r#""ops""#, &format!("{:?}", holder.user().unwrap()))
+        .replace(r#""db1""#, &format!("{:?}", holder.host().unwrap()));
+    assert_eq!(fs::read_to_string(site.queue(NAME).join(&files[0])).unwrap(), stored(&record));
+}
+
+#[tokio::test]
+async fn what_cannot_be_read_holds_exclusively() {
+    let newer = stored(&SHARED.replace(r#""v":1"#, r#""v":2"#));
+    let cut_short = stored(&SHARED[..30]);
+    for content in [newer.as_bytes(), cut_short.as_bytes(), b"", b"\xff\x00\n\xfe", &vec![b'['; 1 << 20]] {
+        let site = Site::new();
+        let _session = site.session(SESSION);
+        site.write(&format!("{QUEUE}/5.{SESSION}"), content);
+        let client = site.client().await;
+        assert_eq!(client.lock_shared(NAME).try_now().await.unwrap_err().kind(), ErrorKind::Busy);
+        let status = client.status(NAME).await.unwrap();
+        let [holder] = status.holders() else { panic!("{status:?}") };
+        assert_eq!((holder.mode(), holder.origin()), (Mode::Exclusive, Origin::Unreadable));
+        assert_eq!(client.list("").await.unwrap().len(), usize::from(content.starts_with(NAME.as_bytes())));
+
+        assert!(client.break_lock(NAME, holder.token().unwrap()).force().await.unwrap());
+        drop(soon(client.lock_shared(NAME)).await.unwrap());
+    }
+}
+
+#[tokio::test]
+async fn file_names_are_short_and_in_one_case() {
+    let site = Site::new();
+    let client = site.client().await;
+    let _guards =
+        client.lock_all(["a", "A", "..", &"é".repeat(127), &"/".repeat(255)]).try_now().await.unwrap();
+    let files = names_in(&site.root);
+    assert_eq!(files.len(), 5 + 2);
+    assert!(files.iter().all(|file| file.len() <= 64 && *file == file.to_lowercase() && file.is_ascii()));
+}

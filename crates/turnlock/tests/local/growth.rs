@@ -1,0 +1,56 @@
+//! Many locks, many waiters and many clients.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+
+use futures_util::future::join_all;
+
+use crate::child::Child;
+use crate::site::{Site, assert_busy, soon, until};
+
+#[tokio::test]
+async fn ten_thousand_locks_and_a_thousand_waits_need_few_descriptors() {
+    let site = Site::new();
+    let connect = format!("connect {}", site.url("lease=3s"));
+    let holder = Child::after(&["max-files 64", &connect, "lock-many 10000"]);
+    let waiter = Child::after(&["max-files 64", &connect]);
+    waiter.0.send_line("lock-many 1000");
+    for n in 0..1000 {
+        site.until_waiting(&format!("n{n}"), 1).await;
+    }
+    assert_busy(&site.client().await, "n9999").await;
+    holder.must("check-held");
+    holder.must("release");
+    assert_eq!(waiter.answer(), "ok");
+    waiter.must("check-held");
+    waiter.must("release");
+    until("the files to go", || site.is_idle(2)).await;
+}
+
+/// Each client has a thread, so they race for the directory, the counter and the queues.
+#[tokio::test(flavor = "multi_thread")]
+async fn racing_clients_exclude_each_other_with_rising_tokens() {
+    let site = Site::new();
+    let locks: Arc<[(AtomicBool, AtomicI64); 2]> = Arc::default();
+    let race = |racer: usize| {
+        let (url, locks) = (site.url("fairness=strict"), locks.clone());
+        tokio::spawn(async move {
+            let client = turnlock::connect(&url).await.unwrap();
+            for round in 0..150 {
+                let which = (racer + round) % 2;
+                let (inside, last) = &locks[which];
+                let guard = client.lock(which.to_string()).await.unwrap();
+                assert!(!inside.swap(true, Ordering::SeqCst), "two holders");
+                assert!(last.swap(guard.token().into(), Ordering::SeqCst) < i64::from(guard.token()));
+                tokio::task::yield_now().await;
+                inside.store(false, Ordering::SeqCst);
+                guard.release().await.unwrap();
+            }
+            client.close().await.unwrap();
+        })
+    };
+    for racer in soon(join_all((0..8).map(race))).await {
+        racer.unwrap();
+    }
+    until("the files to go", || site.is_idle(0)).await;
+}
