@@ -148,10 +148,17 @@ impl Dir {
         Ok(stat.map(|stat| FileType::from_raw_mode(stat.st_mode)))
     }
 
-    /// `None` if there is no such file of that kind.
-    pub(super) fn open(&self, name: &str, kind: FileType) -> Result<Option<(File, Stat)>, Fault> {
-        // Who has both ends of a FIFO sees neither its end nor SIGPIPE.
-        let ends = if kind == FileType::Fifo { OFlags::RDWR } else { OFlags::RDONLY };
+    /// `None` if there is no such regular file.
+    pub(super) fn file(&self, name: &str) -> Result<Option<(File, Stat)>, Fault> {
+        self.open(name, FileType::RegularFile, OFlags::RDONLY)
+    }
+
+    /// Opens both ends of a FIFO, so that we meet neither an end of file nor SIGPIPE.
+    pub(super) fn fifo(&self, name: &str) -> Result<Option<File>, Fault> {
+        Ok(self.open(name, FileType::Fifo, OFlags::RDWR)?.map(|(fifo, _)| fifo))
+    }
+
+    fn open(&self, name: &str, kind: FileType, ends: OFlags) -> Result<Option<(File, Stat)>, Fault> {
         let opened = fs::openat(&self.fd, name, CAREFUL | ends, Mode::empty());
         let absent = [Errno::NOENT, Errno::LOOP, Errno::NXIO, Errno::OPNOTSUPP, Errno::ISDIR];
         let Some(fd) = self.found(name, &absent, opened)? else { return Ok(None) };
@@ -161,7 +168,7 @@ impl Dir {
 
     /// `None` if there is no such regular file.
     pub(super) fn read(&self, name: &str) -> Result<Option<(Vec<u8>, Stat)>, Fault> {
-        let Some((file, stat)) = self.open(name, FileType::RegularFile)? else { return Ok(None) };
+        let Some((file, stat)) = self.file(name)? else { return Ok(None) };
         let mut bytes = Vec::with_capacity(512);
         file.take(MAX_READ).read_to_end(&mut bytes).map_err(|error| self.fault(name, error))?;
         Ok(Some((bytes, stat)))
@@ -191,9 +198,10 @@ impl Dir {
                 return Err(self.fault(name, error));
             }
         }
-        let (fifo, _) = self.open(name, FileType::Fifo)?.ok_or(Fault::Expired)?;
-        self.access.grant(&fifo, READ_WRITE).map_err(|error| self.fault(name, error))?;
-        Ok(fifo)
+        // The umask may have taken our own right to write.
+        let (reader, _) = self.open(name, FileType::Fifo, OFlags::RDONLY)?.ok_or(Fault::Expired)?;
+        self.access.grant(reader, READ_WRITE).map_err(|error| self.fault(name, error))?;
+        self.fifo(name)?.ok_or(Fault::Expired)
     }
 
     /// Whether `from` was there. Of all who rename one file, one succeeds: a compare-and-swap.

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 
-use rustix::fs::{FileType, FlockOperation, flock, fstat, lstat};
+use rustix::fs::{FlockOperation, flock, fstat, lstat};
 use rustix::io::Errno;
 
 use super::ATTEMPTS;
@@ -90,7 +90,7 @@ impl Life {
 
     fn probe(&self, id: SessionId) -> Result<Probe, Fault> {
         let name = id.to_string();
-        let Some((file, _)) = self.sessions.open(&name, FileType::RegularFile)? else {
+        let Some((file, _)) = self.sessions.file(&name)? else {
             return Ok(Probe::Missing);
         };
         // Shared, so that one probe does not look like life to another.
@@ -140,7 +140,7 @@ impl Life {
 
     /// Wakes the waiter with `ticket`. A ring that fails is made up for by the waiter's own slow check.
     pub(super) fn ring(&self, session: SessionId, ticket: u64) {
-        if let Ok(Some((mut bell, _))) = self.sessions.open(&session.bell(), FileType::Fifo) {
+        if let Ok(Some(mut bell)) = self.sessions.fifo(&session.bell()) {
             let _ = bell.write(&ticket.to_be_bytes());
         }
     }
