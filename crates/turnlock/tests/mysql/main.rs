@@ -1,0 +1,12 @@
+//! What only the MySQL backend has. The module's name is the filter that reruns these on Oracle's server.
+
+mod mysql {
+    mod accounts;
+    mod connections;
+    mod format;
+    mod leases;
+    mod servers;
+    mod support;
+    mod tables;
+    mod tls;
+}

@@ -1,0 +1,73 @@
+//! What locks cost in connections and round trips.
+
+use futures_util::future::try_join_all;
+use testbed::{Direction, Proxy};
+use turnlock::Client;
+
+use super::support::*;
+
+/// With a lease so long that no heartbeat is counted.
+async fn proxied(database: &Database<'_>) -> (Proxy, Client) {
+    let proxy = Proxy::to(database.server.addr());
+    let client = connect(&(database.url_as("root", proxy.addr()) + "?lease=1h")).await;
+    (proxy, client)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_free_lock_and_its_release_are_one_round_trip_each_on_one_connection() {
+    let database = Database::new();
+    let (proxy, client) = proxied(&database).await;
+    for name in ["a", "a", "b"] {
+        let before = proxy.traffic();
+        let held = client.lock(name).await.unwrap();
+        assert_eq!((proxy.traffic() - before).flights, 1);
+        held.release().await.unwrap();
+        assert_eq!((proxy.traffic() - before).flights, 2);
+    }
+    assert_eq!(proxy.peak_connections(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_waiter_blocks_on_the_holders_bell_and_does_not_poll() {
+    let database = Database::new();
+    let held = database.client().await.lock("a").await.unwrap();
+    let bell = database.sql("SELECT CONCAT('turnlock:', id) FROM turnlock_entries");
+    let is_free = || database.sql(&format!("SELECT IS_FREE_LOCK('{bell}')"));
+    let (proxy, client) = proxied(&database).await;
+    proxy.record();
+    let waiter = wait_for(&client, "a");
+    database.await_statement(&format!("SELECT GET_LOCK(''{bell}"));
+    assert_eq!(is_free(), "0");
+
+    held.release().await.unwrap();
+    let _next = soon(waiter).await.unwrap().unwrap();
+    assert_eq!(is_free(), "1");
+    assert!(!String::from_utf8_lossy(&proxy.recorded(Direction::ToServer)).contains("id IN"));
+    assert_eq!(proxy.peak_connections(), 2);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn holding_or_awaiting_a_thousand_names_takes_eight_connections_at_most() {
+    let database = Database::new();
+    let proxies = [(); 2].map(|()| Proxy::to(database.server.addr()));
+    let holder = connect(&database.url_as("root", proxies[0].addr())).await;
+    let waiter = connect(&database.url_as("root", proxies[1].addr())).await;
+    let names: Vec<_> = (0..1000).map(|index| index.to_string()).collect();
+
+    let held = try_join_all(names.iter().map(|name| holder.lock(name).into_future())).await.unwrap();
+    let waits: Vec<_> = names.iter().map(|name| wait_for(&waiter, name)).collect();
+    database.await_entries(2000);
+    let unrenewed =
+        "SELECT COUNT(*) FROM turnlock_entries WHERE expires_at <= created_at + INTERVAL 30 SECOND";
+    testbed::eventually("a heartbeat for every entry", || database.sql(unrenewed) == "0");
+    assert!(waits.iter().all(|wait| !wait.is_finished()));
+
+    try_join_all(held.into_iter().map(|guard| guard.release())).await.unwrap();
+    for granted in soon(try_join_all(waits)).await.unwrap() {
+        assert!(granted.unwrap().is_held());
+    }
+    database.await_entries(0);
+    for proxy in proxies {
+        assert!(proxy.peak_connections() <= 8, "{} connections", proxy.peak_connections());
+    }
+}

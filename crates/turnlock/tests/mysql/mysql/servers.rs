@@ -1,0 +1,101 @@
+//! Servers that are set up oddly, unfit for locks, or restarted.
+
+use testbed::{Kind, Port, Server, ServerBuilder, eventually};
+
+use super::support::*;
+
+fn server_with(settings: &[(&str, &str)]) -> ServerBuilder {
+    settings.iter().fold(Server::builder(Kind::sql()), |server, (key, value)| server.setting(key, value))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_servers_defaults_do_not_matter() {
+    let server = server_with(&[
+        ("log-bin", "binlog"),
+        ("binlog-format", "STATEMENT"),
+        ("default-storage-engine", "MyISAM"),
+        ("default-time-zone", "+13:00"),
+        ("character-set-server", "gbk"),
+        ("transaction-isolation", "SERIALIZABLE"),
+        ("max-allowed-packet", "65536"),
+    ])
+    .start();
+    assert_eq!(server.sql("SELECT @@log_bin").trim(), "1");
+    let database = Database::on(&server);
+    let own_settings = match Kind::sql() {
+        Kind::MySql => "sql_mode = 'ANSI,NO_BACKSLASH_ESCAPES,TRADITIONAL', sql_require_primary_key = ON",
+        _ => "sql_mode = 'ORACLE,ANSI_QUOTES,NO_BACKSLASH_ESCAPES,EMPTY_STRING_IS_NULL'",
+    };
+    server.sql(&format!(
+        "SET GLOBAL {own_settings}, autocommit = 0, completion_type = 'RELEASE', sql_safe_updates = 1, \
+         sql_select_limit = 1, max_join_size = 1, wait_timeout = 1, init_connect = 'SET NAMES gbk'"
+    ));
+
+    let url = database.url() + "?lease=6s";
+    let client = connect(&url).await;
+    let held = client.lock("kept").await.unwrap();
+    for name in ["a", "'; DROP TABLE turnlock_entries; -- ", "\\", "\\'\"", "库\\'🔒", "/*! ? :a %_"] {
+        hand_over(&url, name).await;
+    }
+    assert_eq!(client.list("").await.unwrap().len(), 1);
+    let mut left = held.valid_for();
+    eventually("a heartbeat", || std::mem::replace(&mut left, held.valid_for()) < left);
+    held.release().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_read_only_server_is_refused_even_to_root_and_its_holders_are_told() {
+    let server = Server::start(Kind::sql());
+    let held = connect(&(server.url() + "?lease=3s")).await.lock("a").await.unwrap();
+    server.sql("SET GLOBAL read_only = ON");
+    assert_mentions(&refusal(&server.url()).await, "read-only");
+    soon(held.lost()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_multi_primary_cluster_is_refused() {
+    let port = Port::reserve();
+    let server = match Kind::sql() {
+        // A member as it is configured, before it has joined its group.
+        Kind::MySql => server_with(&[
+            ("plugin-load-add", "group_replication.so"),
+            ("group-replication-group-name", "5d1f2a0e-7c3b-4e58-9a41-0b6c8d2e4f17"),
+            ("group-replication-single-primary-mode", "OFF"),
+            ("group-replication-start-on-boot", "OFF"),
+        ]),
+        // A cluster of one node. Debian's MariaDB depends on the provider's package.
+        _ => server_with(&[
+            ("wsrep-on", "ON"),
+            ("wsrep-provider", "/usr/lib/galera/libgalera_smm.so"),
+            ("wsrep-cluster-address", "gcomm://"),
+            ("wsrep-node-address", "127.0.0.1"),
+            ("wsrep-provider-options", &format!("gmcast.listen_addr=tcp://{};gcache.size=4M", port.addr())),
+            ("binlog-format", "ROW"),
+        ]),
+    }
+    .start();
+    assert_mentions(&refusal(&server.url()).await, "multi-primary");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_short_restart_loses_no_lock_and_no_place() {
+    let server = Server::start(Kind::sql());
+    let database = Database::on(&server);
+    let url = database.url() + "?lease=3m";
+    let held = connect(&url).await.lock("a").await.unwrap();
+    let waiter = wait_for(&connect(&url).await, "a");
+    database.await_entries(2);
+    let entries = || database.sql("SELECT ticket, id FROM turnlock_entries ORDER BY ticket");
+    let before = entries();
+
+    server.kill();
+    server.resume();
+    assert_busy(&connect(&url).await, "a").await;
+    database.await_entries(2);
+    assert_eq!(entries(), before);
+    assert!(held.is_held() && !waiter.is_finished());
+
+    held.release().await.unwrap();
+    let next = soon(waiter).await.unwrap().unwrap();
+    assert_mentions(&before, &(i64::from(next.token()) >> 8).to_string());
+}
