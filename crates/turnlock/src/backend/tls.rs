@@ -40,6 +40,7 @@ impl Pem {
     /// Does what the drivers will do with these files, but with errors that name the file.
     pub(super) fn client_config(&self) -> Result<ClientConfig, Fault> {
         // The drivers use rustls's default provider. Its only way to say that it has none is a panic.
+        #[allow(deprecated, reason = "it is the call that the drivers make")]
         let builder = panic::catch_unwind(ClientConfig::builder).map_err(|_| {
             Fault::Invalid(
                 "rustls cannot choose a crypto provider in this program; call \

@@ -1,0 +1,179 @@
+//! Where a name lies in ZooKeeper's tree.
+//!
+//! A component stays as it is wherever it can, so that other libraries find the same node. Otherwise it
+//! becomes `%` and its percent-encoding.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+
+use super::node::Node;
+use crate::backend::Fault;
+
+/// Where the names are that do not start with a slash.
+const HOME: &str = "/locks";
+
+/// Nothing looks like an entry without a `-` or a `_`.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b'-').add(b'_');
+
+/// Paths here are the server's: they include the chroot.
+#[derive(Clone)]
+pub(super) struct Layout {
+    /// Empty without a chroot.
+    root: Arc<str>,
+}
+
+impl Layout {
+    pub(super) fn new(chroot: &str) -> Result<Self, Fault> {
+        if chroot.split('/').skip(1).any(is_refused) {
+            return Err(bad_chroot());
+        }
+        Ok(Self { root: chroot.into() })
+    }
+
+    pub(super) fn chroot(&self) -> &str {
+        if self.root.is_empty() { "/" } else { &self.root }
+    }
+
+    /// The node whose children are the entries of `name`.
+    pub(super) fn path(&self, name: &str) -> String {
+        let (home, rest) = name.strip_prefix('/').map_or((HOME, name), |rest| ("", rest));
+        let mut path = [&self.root, home].concat();
+        for component in rest.split('/') {
+            path.push('/');
+            path.push_str(&escape(component));
+        }
+        path
+    }
+
+    /// The node whose children are the names that consist of `stem` and one more component. A stem is
+    /// empty, or ends in a slash.
+    pub(super) fn folder(&self, stem: &str) -> String {
+        match stem.strip_suffix('/') {
+            None => [&self.root, HOME].concat(),
+            Some("") => self.chroot().to_owned(),
+            Some(name) => self.path(name),
+        }
+    }
+}
+
+pub(super) fn bad_chroot() -> Fault {
+    Fault::Invalid(
+        "the URL's path is not a ZooKeeper path; use components that are not empty, `.` or `..`, without \
+         control characters or emoji"
+            .into(),
+    )
+}
+
+pub(super) fn child(parent: &str, name: &str) -> String {
+    [parent.trim_end_matches('/'), "/", name].concat()
+}
+
+/// The short spelling of an absolute name under `/locks`, if it has one.
+pub(super) fn alias(name: &str) -> Option<&str> {
+    name.strip_prefix(HOME)?.strip_prefix('/').filter(|rest| !rest.is_empty() && !rest.starts_with('/'))
+}
+
+/// Like [`alias`], for the start of a name.
+pub(super) fn resolve_prefix(prefix: &str) -> &str {
+    if prefix.strip_prefix(HOME) == Some("/") { "" } else { alias(prefix).unwrap_or(prefix) }
+}
+
+/// The component of a name that a child stands for.
+pub(super) fn component(child: &str) -> Cow<'_, str> {
+    unescape(child).unwrap_or(Cow::Borrowed(child))
+}
+
+fn escape(component: &str) -> Cow<'_, str> {
+    if needs_escape(component) {
+        format!("%{}", utf8_percent_encode(component, ESCAPED)).into()
+    } else {
+        component.into()
+    }
+}
+
+/// `None` unless [`escape`] makes exactly `child` of something else.
+fn unescape(child: &str) -> Option<Cow<'_, str>> {
+    let encoded = child.strip_prefix('%')?;
+    let decoded = percent_decode_str(encoded).decode_utf8().ok()?;
+    (Cow::from(utf8_percent_encode(&decoded, ESCAPED)) == encoded && needs_escape(&decoded))
+        .then_some(decoded)
+}
+
+fn needs_escape(component: &str) -> bool {
+    is_refused(component) || Node::parse(component).is_some() || unescape(component).is_some()
+}
+
+/// The server checks UTF-16 units, so it refuses all that needs a surrogate pair.
+fn is_refused(component: &str) -> bool {
+    matches!(component, "" | "." | "..")
+        || component.contains(|c: char| c.is_control() || matches!(c, '\u{e000}'..='\u{f8ff}' | '\u{fff0}'..))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// Components made of the pieces that escaping turns on.
+    const TRICKY: &str = "(%|%25|%2D|%5F|\\.|_c_|lock-|__lock__|__READ__|-|0000000001|a|库|🔒|\u{e000}){0,5}";
+
+    fn name() -> impl Strategy<Value = String> {
+        let component = prop_oneof![4 => TRICKY, 1 => "[^/]{0,6}", 1 => "locks"];
+        prop::collection::vec(component, 1..5).prop_map(|components| components.join("/"))
+    }
+
+    fn name_at(path: &str) -> String {
+        let absolute =
+            path.split('/').skip(1).fold(String::new(), |name, child| name + "/" + &component(child));
+        alias(&absolute).unwrap_or(&absolute).to_owned()
+    }
+
+    #[test]
+    fn paths_stay_as_they_are_stored() {
+        let layout = Layout::new("/app").unwrap();
+        for (name, path) in [
+            ("stock/42", "/app/locks/stock/42"),
+            ("/jobs/a b", "/app/jobs/a b"),
+            ("库存/50%/%E5%BA%93", "/app/locks/库存/50%/%E5%BA%93"),
+            ("a//..", "/app/locks/a/%/%.."),
+            ("%", "/app/locks/%%25"),
+            ("🔒", "/app/locks/%%F0%9F%94%92"),
+            ("a/lock-0000000000", "/app/locks/a/%lock%2D0000000000"),
+            ("_c_", "/app/locks/%%5Fc%5F"),
+        ] {
+            assert_eq!(layout.path(name), path);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+        })]
+
+        /// A way back also shows that no two names share a path.
+        #[test]
+        fn a_path_leads_back_to_its_name(name in name().prop_filter("empty", |name| !name.is_empty())) {
+            let resolved = alias(&name).unwrap_or(&name);
+            let layout = Layout::new("").unwrap();
+            prop_assert_eq!(layout.path(&name), layout.path(resolved));
+            prop_assert_eq!(name_at(&layout.path(&name)), resolved);
+        }
+
+        #[test]
+        fn an_escaped_component_differs_from_its_own_spelling(component in TRICKY) {
+            let once = escape(&component);
+            prop_assert!(once == component || escape(&once) != once);
+        }
+
+        #[test]
+        fn no_component_is_refused_or_looks_like_an_entry(name in name()) {
+            for child in Layout::new("").unwrap().path(&name).split('/').skip(1) {
+                prop_assert!(!is_refused(child) && Node::parse(child).is_none(), "{child:?}");
+            }
+        }
+    }
+}

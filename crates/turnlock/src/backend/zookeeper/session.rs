@@ -1,0 +1,97 @@
+//! One ZooKeeper session, as the engine sees it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use zookeeper_client::{Acls, Error};
+
+use super::connection::Connection;
+use super::inspect::ServerClock;
+use super::layout::{Layout, child};
+use super::link::Link;
+use super::parents::Parents;
+use super::place::ZkPlace;
+use super::{heartbeat, inspect};
+use crate::backend::{EntryId, Fault, Health, Key, Place, Record, Renewal, Session, Stored, Terms};
+use crate::name::Name;
+
+pub(super) struct ZkSession {
+    pub(super) link: Link,
+    pub(super) layout: Layout,
+    pub(super) acls: Acls<'static>,
+    pub(super) parents: Parents,
+    pub(super) clock: ServerClock,
+    /// The entries that have a place. Any other node of this session is an orphan.
+    pub(super) placed: Mutex<HashSet<EntryId>>,
+}
+
+impl ZkSession {
+    pub(super) fn new(link: Link, layout: Layout, acls: Acls<'static>) -> Self {
+        Self {
+            link,
+            layout,
+            acls,
+            parents: Parents::new(),
+            clock: ServerClock::default(),
+            placed: Mutex::default(),
+        }
+    }
+
+    pub(super) async fn delete(&self, connection: &Connection, path: &str) -> Result<(), Fault> {
+        match connection.client.delete(path, None).await {
+            Ok(()) | Err(Error::NoNode) => Ok(()),
+            Err(Error::NotEmpty) => Err(Fault::Refused(format!(
+                "{path:?} looks like an entry, but has children; delete them first"
+            ))),
+            Err(error) => Err(connection.fault(error, "delete", path)),
+        }
+    }
+}
+
+#[async_trait]
+impl Session for ZkSession {
+    fn terms(&self) -> Terms {
+        Terms { lease: self.link.lease(), renewal: Renewal::Relayed }
+    }
+
+    fn place(self: Arc<Self>, name: Name, id: EntryId, record: Record) -> Box<dyn Place> {
+        let path = self.layout.path(&name);
+        Box::new(ZkPlace::new(self, path, id, record))
+    }
+
+    async fn heartbeat(&self, entries: &[(Name, EntryId)]) -> Result<Vec<(EntryId, Health)>, Fault> {
+        heartbeat::beat(self, entries).await
+    }
+
+    async fn inspect(&self, name: &Name, limit: Option<usize>) -> Result<Vec<Stored>, Fault> {
+        inspect::entries(self, name, limit).await
+    }
+
+    async fn names(&self, prefix: &str) -> Result<Vec<Name>, Fault> {
+        inspect::names(self, prefix).await
+    }
+
+    /// The mark is a data version above zero. The data stays as it was.
+    async fn mark_broken(&self, name: &Name, key: &Key) -> Result<(), Fault> {
+        let (connection, path) = (self.link.connection().await?, child(&self.layout.path(name), key));
+        let mark = async {
+            let (data, _) = connection.client.get_data(&path).await?;
+            connection.client.set_data(&path, &data, Some(0)).await
+        };
+        match mark.await {
+            Ok(_) | Err(Error::NoNode | Error::BadVersion) => Ok(()),
+            Err(error) => Err(connection.fault(error, "mark", &path)),
+        }
+    }
+
+    async fn evict(&self, name: &Name, key: &Key) -> Result<(), Fault> {
+        let connection = self.link.connection().await?;
+        self.delete(&connection, &child(&self.layout.path(name), key)).await
+    }
+
+    async fn close(&self) {
+        self.link.close().await;
+    }
+}

@@ -1,0 +1,28 @@
+//! What the command line needs beyond locks. Not public API: it may change in any release.
+
+use zookeeper_client::{Acls, Client};
+
+use crate::backend::{Fault, zookeeper as backend};
+use crate::config::Scheme;
+use crate::{Builder, Error};
+
+/// A ZooKeeper client with the builder's hosts, login, TLS and chroot. It runs on the caller's runtime.
+///
+/// # Errors
+///
+/// As for [`Builder::connect`], and if the URL is not ZooKeeper's.
+pub async fn zookeeper(builder: Builder) -> Result<Client, Error> {
+    let config = builder.config()?;
+    if config.scheme != Scheme::ZooKeeper {
+        let fault = Fault::Invalid("this needs a ZooKeeper URL, such as zk://host:2181".into());
+        return Err(Error::from_fault(fault));
+    }
+    backend::plain_client(&config).await.map_err(Error::from_fault)
+}
+
+/// The rights that locks' nodes get, for other nodes of the same account.
+#[must_use]
+pub fn zookeeper_acls(builder: &Builder) -> Acls<'static> {
+    // A builder with a bad URL never connects, so it creates nothing.
+    builder.config().map_or(Acls::creator_all(), |config| backend::acls(&config))
+}
