@@ -77,6 +77,8 @@ fn a_reconnect_to_redis_is_traced_and_its_password_is_shown_nowhere() {
         shown += &format!("{:?} {:?}", client.lock_all(["b"]).await, client.status("a").await);
         shown += &format!("{:?}", turnlock::blocking::connect(&url).unwrap());
 
+        // It is a heartbeat that notices a reconnect.
+        let _idle = Client::builder(&url).lease(Duration::from_secs(1)).connect().await.unwrap();
         server.kill();
         let release = tokio::spawn(guard.release());
         let down =
