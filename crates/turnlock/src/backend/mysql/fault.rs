@@ -50,7 +50,7 @@ fn from_server(error: &ServerError) -> Fault {
         1044 | 1142 | 1143 => RIGHTS,
         1045 | 1698 => "check the user, the password and whether the account requires TLS",
         1049 => "create the database, or name another in the URL",
-        3159 => "use a mysqls:// URL",
+        3159 => "use a mysqls:// URL, for TLS",
         // A host or an account that is blocked, locked or expired, or a login method that we lack.
         1129 | 1130 | 1251 | 1820 | 1862 | 3118 | 4151 => "check the account on the server",
         1153 => "raise the server's max_allowed_packet to 64K or more",
