@@ -18,7 +18,7 @@ impl Connection {
     /// Any connection may reach another server than the last did, so each is checked.
     pub(super) async fn open(settings: &Settings, limit: Duration) -> Result<Self, Fault> {
         let opening = async {
-            let mut connection = Self(Conn::new(settings.driver.clone()).await?);
+            let mut connection = Self(Conn::new(settings.driver.clone()).await.map_err(fault::from_driver)?);
             let lock_wait = settings.call_patience().answer;
             let setup = sql::set_up_session(lock_wait, settings.upkeep_period() * 4);
             fitness::check(&mut connection, &setup, limit).await?;
@@ -39,7 +39,10 @@ impl Connection {
                 }
             }
         };
-        Ok(timeout(limit, outlasting_deadlocks).await.map_err(|_| fault::silence(limit))??)
+        timeout(limit, outlasting_deadlocks)
+            .await
+            .map_err(|_| fault::silence(limit))?
+            .map_err(fault::from_driver)
     }
 
     async fn exchange(&mut self, batch: &str) -> mysql_async::Result<Vec<Row>> {

@@ -23,23 +23,21 @@ pub(super) fn is_deadlock(error: &Error) -> bool {
     matches!(error, Error::Server(ServerError { code: 1213 | 1020, .. }))
 }
 
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Server(error) => from_server(&error),
-            // How rustls reports a certificate that it rejects, and the driver a greeting that it cannot parse.
-            Error::Io(IoError::Io(error)) if error.kind() == ErrorKind::InvalidData => Self::Refused(
-                format!("the handshake failed: {error}; check the host name, the port and, with TLS, the CA"),
-            ),
-            Error::Io(IoError::Io(error)) => Self::Unreachable(error.to_string()),
-            Error::Driver(error @ (DriverError::ConnectionClosed | DriverError::PacketOutOfOrder)) => {
-                Self::Unreachable(error.to_string())
-            }
-            Error::Driver(DriverError::NoClientSslFlagFromServer) => {
-                Self::Refused("the server does not offer TLS; turn it on there, or use mysql://".into())
-            }
-            other => Self::Refused(format!("cannot talk to the server: {other}")),
+pub(super) fn from_driver(error: Error) -> Fault {
+    match error {
+        Error::Server(error) => from_server(&error),
+        // How rustls reports a certificate that it rejects, and the driver a greeting that it cannot parse.
+        Error::Io(IoError::Io(error)) if error.kind() == ErrorKind::InvalidData => Fault::Refused(format!(
+            "the handshake failed: {error}; check the host name, the port and, with TLS, the CA"
+        )),
+        Error::Io(IoError::Io(error)) => Fault::Unreachable(error.to_string()),
+        Error::Driver(error @ (DriverError::ConnectionClosed | DriverError::PacketOutOfOrder)) => {
+            Fault::Unreachable(error.to_string())
         }
+        Error::Driver(DriverError::NoClientSslFlagFromServer) => {
+            Fault::Refused("the server does not offer TLS; turn it on there, or use mysql://".into())
+        }
+        other => Fault::Refused(format!("cannot talk to the server: {other}")),
     }
 }
 
