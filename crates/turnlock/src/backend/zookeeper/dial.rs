@@ -85,7 +85,7 @@ impl Dialer {
                     if let Ok(outcome) = timeout(share, self.open_at(index, &mut causes[index])).await
                         && let Some(opened) = outcome?
                     {
-                        return Ok(Some(opened));
+                        return Ok::<_, Fault>(Some(opened));
                     }
                 }
                 if !causes.iter().any(|cause| matches!(cause, Cause::Passing(_))) {
