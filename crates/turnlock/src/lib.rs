@@ -46,6 +46,10 @@
 
 #![warn(missing_docs)]
 
+#[cfg(feature = "__cli")]
+#[doc(hidden)]
+#[path = "cli_support.rs"]
+pub mod __cli;
 mod acquire;
 mod backend;
 pub mod blocking;
