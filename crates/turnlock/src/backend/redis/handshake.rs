@@ -50,7 +50,7 @@ pub(super) async fn perform(
                 "the Redis account lacks rights; grant {missing} with ACL SETUSER"
             )));
         }
-        warn_of_eviction(&memory);
+        warn_of_eviction(server, &memory);
     }
     Ok(())
 }
@@ -80,12 +80,13 @@ fn check_kind(hello: &HashMap<String, Value>, occasion: Occasion) -> Result<(), 
 }
 
 /// A lock's keys have an expiry, so the `volatile` policies reach them too.
-fn warn_of_eviction(memory: &InfoDict) {
+fn warn_of_eviction(server: &Server, memory: &InfoDict) {
     let limited = memory.get::<u64>("maxmemory").is_some_and(|bytes| bytes > 0);
     if let Some(policy) = memory.get::<String>("maxmemory_policy").filter(|p| limited && p != "noeviction") {
         tracing::warn!(
             target: "turnlock",
-            "Redis may evict a held lock, because its maxmemory-policy is {}; set it to noeviction",
+            "Redis at {} may evict a held lock, because its maxmemory-policy is {}; set it to noeviction",
+            server.host,
             policy.escape_debug(),
         );
     }

@@ -32,11 +32,12 @@ local function renew(id)
   cover(size == 1 and now + lease or nil)
 end
 
-local function remove(id)
+local function remove(id, seats)
   local rank = id and size > 0 and call('ZRANK', queue, id)
   if not rank then return end
   if size == 1 then return vacate() end
-  local seats, expires_last = room(id), call('ZRANK', leases, id) == size - 1
+  seats = seats or room(id)
+  local expires_last = call('ZRANK', leases, id) == size - 1
   drop(id)
   if expires_last then cover() end
   wake_after(rank, seats)
@@ -113,7 +114,8 @@ function calls.evict(ticket)
   open(1)
   local id = id_with(ticket)
   if id then tell(id) end
-  remove(id)
+  -- Clients may have found it unreadable, and so exclusive, however its record starts.
+  remove(id, 1)
 end
 
 return calls[ARGV[1]](unpack(ARGV, 3))

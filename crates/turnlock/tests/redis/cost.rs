@@ -1,0 +1,99 @@
+//! Round trips, messages and connections.
+
+use testbed::{Proxy, Server};
+use turnlock::{Client, Guard, Request};
+
+use super::support::*;
+
+async fn strict(server: &Server) -> Client {
+    connect(&format!("{}?fairness=strict", server.url()), LONG).await
+}
+
+async fn line_up(client: &Client, count: usize, request: impl Fn() -> Request<Guard>) -> Vec<Waiter> {
+    let mut waiters = Vec::new();
+    for _ in 0..count {
+        waiters.push(Waiter::join(client, "a", request()).await);
+    }
+    waiters
+}
+
+#[tokio::test]
+async fn a_free_lock_and_its_release_take_a_round_trip_each() {
+    let server = builder().start();
+    let proxy = Proxy::to(server.addr());
+    let client = connect(&server.url_via(&proxy), LONG).await;
+    let before = proxy.traffic();
+    let guard = client.lock("a").await.unwrap();
+    assert_eq!((proxy.traffic() - before).flights, 1);
+    guard.release().await.unwrap();
+    assert_eq!((proxy.traffic() - before).flights, 2);
+}
+
+#[tokio::test]
+async fn a_hand_off_among_50_waiters_is_the_release_and_one_message() {
+    let server = builder().start();
+    let client = strict(&server).await;
+    let mut guard = client.lock("a").await.unwrap();
+    for waiter in line_up(&client, 50, || client.lock("a")).await {
+        run(&server, &["CONFIG", "RESETSTAT"]);
+        guard.release().await.unwrap();
+        guard = waiter.granted().await;
+        assert_eq!((calls(&server, "evalsha"), calls(&server, "publish")), (1, 1));
+    }
+}
+
+#[tokio::test]
+async fn any_permits_release_wakes_one_waiter() {
+    let server = builder().start();
+    let client = strict(&server).await;
+    let mut guards = Vec::new();
+    for _ in 0..3 {
+        guards.push(client.semaphore("a", 3).await.unwrap());
+    }
+    for (turn, waiter) in line_up(&client, 6, || client.semaphore("a", 3)).await.into_iter().enumerate() {
+        run(&server, &["CONFIG", "RESETSTAT"]);
+        guards.remove(turn % 3).release().await.unwrap();
+        guards.push(waiter.granted().await);
+        assert_eq!((calls(&server, "evalsha"), calls(&server, "publish")), (1, 1));
+    }
+}
+
+#[tokio::test]
+async fn a_writer_wakes_the_readers_behind_it_and_only_their_last_wakes_the_next_writer() {
+    let server = builder().start();
+    let client = strict(&server).await;
+    let early_reader = client.lock_shared("a").await.unwrap();
+    let writer = Waiter::join(&client, "a", client.lock("a")).await;
+    // More than get their view in the message.
+    let readers = line_up(&client, 20, || client.lock_shared("a")).await;
+    let next_writer = Waiter::join(&client, "a", client.lock("a")).await;
+
+    writer.give_up();
+    let mut guards = vec![early_reader];
+    for reader in readers {
+        guards.push(reader.granted().await);
+    }
+    assert_eq!(calls(&server, "publish"), 20);
+    for guard in guards {
+        guard.release().await.unwrap();
+    }
+    let _guard = next_writer.granted().await;
+    assert_eq!(calls(&server, "publish"), 21);
+}
+
+#[tokio::test]
+async fn a_client_that_waits_on_1000_names_has_one_connection() {
+    let server = builder().start();
+    let proxy = Proxy::to(server.addr());
+    let (holder, waiter) = (connect(&server.url(), LONG).await, connect(&server.url_via(&proxy), LONG).await);
+    let names: Vec<_> = (0..1000).map(|index| index.to_string()).collect();
+    let guards = holder.lock_all(&names).await.unwrap();
+    let waits: Vec<_> = names.iter().map(|name| tokio::spawn(waiter.lock(name).into_future())).collect();
+    until(async || calls(&server, "hset") >= 2000).await;
+
+    guards.release().await.unwrap();
+    for wait in waits {
+        drop(soon(wait).await.unwrap().unwrap());
+    }
+    assert_eq!(proxy.peak_connections(), 1);
+}

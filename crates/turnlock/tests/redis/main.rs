@@ -1,0 +1,12 @@
+//! What only the Redis backend has. Runs on Valkey too.
+
+#[path = "."]
+mod redis {
+    mod access;
+    mod cost;
+    mod format;
+    mod interop;
+    mod keys;
+    mod outage;
+    mod support;
+}

@@ -1,0 +1,120 @@
+//! Clients, waiters and raw access to the server.
+
+use std::time::Duration;
+
+use redis::{FromRedisValue, cmd};
+use testbed::{Kind, PATIENCE, Server, ServerBuilder};
+use tokio::task::JoinHandle;
+use turnlock::{Client, Error, ErrorKind, Guard, Origin, Request};
+
+/// So long that whatever happens in a test was pushed, not found by a timer.
+pub(super) const LONG: Duration = Duration::from_secs(3600);
+pub(super) const SHORT: Duration = Duration::from_secs(3);
+
+pub(super) fn builder() -> ServerBuilder {
+    Server::builder(Kind::cache())
+}
+
+pub(super) async fn connect(url: &str, lease: Duration) -> Client {
+    Client::builder(url).lease(lease).connect().await.unwrap()
+}
+
+/// The message with which connecting is refused.
+pub(super) async fn refusal(url: &str) -> String {
+    let error = turnlock::connect(url).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Refused, "{error}");
+    error.to_string()
+}
+
+pub(super) async fn lock_and_release(client: &Client, name: &str) {
+    client.lock(name).try_now().await.unwrap().release().await.unwrap();
+}
+
+pub(super) async fn assert_busy(request: Request<Guard>) {
+    assert_eq!(request.try_now().await.unwrap_err().kind(), ErrorKind::Busy);
+}
+
+pub(super) async fn soon<T>(future: impl IntoFuture<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, future).await.expect("it never happened")
+}
+
+pub(super) async fn until(mut condition: impl AsyncFnMut() -> bool) {
+    soon(async {
+        while !condition().await {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    })
+    .await;
+}
+
+pub(super) struct Waiter(JoinHandle<Result<Guard, Error>>);
+
+impl Waiter {
+    /// Returns once the request is the last in the queue of `name`.
+    pub(super) async fn join(client: &Client, name: &str, request: Request<Guard>) -> Self {
+        let label = testbed::unique("waiter");
+        let waiter = Self(tokio::spawn(request.label(&label).into_future()));
+        until(async || {
+            let status = client.status(name).await.unwrap();
+            status.waiters().last().is_some_and(|last| last.label() == Some(&label))
+        })
+        .await;
+        waiter
+    }
+
+    pub(super) async fn granted(self) -> Guard {
+        soon(self.0).await.unwrap().unwrap()
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        !self.0.is_finished()
+    }
+
+    pub(super) fn give_up(self) {
+        self.0.abort();
+    }
+}
+
+pub(super) async fn holder_origins(client: &Client, name: &str) -> Vec<Origin> {
+    client.status(name).await.unwrap().holders().iter().map(|holder| holder.origin()).collect()
+}
+
+/// Runs one command, and panics if it fails.
+#[track_caller]
+pub(super) fn ask<T: FromRedisValue>(server: &Server, words: &[&str]) -> T {
+    let mut connection = redis::Client::open(server.url()).unwrap().get_connection().unwrap();
+    cmd(words[0]).arg(&words[1..]).query(&mut connection).unwrap()
+}
+
+#[track_caller]
+pub(super) fn run(server: &Server, words: &[&str]) {
+    ask(server, words)
+}
+
+/// Sorted, without the ticket counter.
+pub(super) fn lock_keys(server: &Server) -> Vec<String> {
+    let mut keys: Vec<String> = ask(server, &["KEYS", "*"]);
+    keys.retain(|key| !key.contains("\x1fticket:"));
+    keys.sort();
+    keys
+}
+
+/// The only key with this role: `queue`, `leases`, `entries` or `ticket`.
+#[track_caller]
+pub(super) fn helper_key(server: &Server, role: &str) -> String {
+    let [key]: [String; 1] = ask(server, &["KEYS", &format!("*\x1f{role}:*")]);
+    key
+}
+
+/// How often the server has run a command, in scripts too.
+pub(super) fn calls(server: &Server, command: &str) -> u64 {
+    let stats: redis::InfoDict = ask(server, &["INFO", "commandstats"]);
+    let line = stats.get::<String>(&format!("cmdstat_{command}"));
+    line.map_or(0, |line| line.split(['=', ',']).nth(1).unwrap().parse().unwrap())
+}
+
+pub(super) fn cluster_node() -> Server {
+    // The default port of the cluster bus, 10,000 above the client's, may be taken or out of range.
+    let bus = testbed::Port::reserve();
+    builder().setting("cluster-enabled", "yes").setting("cluster-port", bus.addr().port()).start()
+}
