@@ -121,7 +121,7 @@ impl Engine {
     }
 
     /// The server says that the session is over, so there is no grace to give.
-    pub(super) fn session_expired(&mut self, now: Time, session: SessionId) {
+    pub(crate) fn session_expired(&mut self, now: Time, session: SessionId) {
         if self.session() == Some(session) {
             self.replace_session(now, now);
         }
@@ -131,8 +131,10 @@ impl Engine {
         let Link::Open(session, lease) = std::mem::replace(&mut self.link, Link::Opening) else { return };
         let slots = self.slots_of(Some(session));
         self.begin_retiring(session, grace_end.max(now) + lease.interval(), slots.len());
+        // A session with no lease to run out ends only when somebody deletes it.
+        let reason = if lease.expiry().is_some() { LossReason::Expired } else { LossReason::Removed };
         for slot in slots {
-            self.lose(now, slot, LossReason::Expired, grace_end);
+            self.lose(now, slot, reason, grace_end);
         }
         self.effects.push(Effect::Open);
     }

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::hub::Hub;
 use super::thread::Connection;
 use crate::backend::{Session, Stored};
-use crate::engine::Fault;
+use crate::engine::{Fault, SessionId};
 use crate::error::Error;
 use crate::name::Name;
 
@@ -37,10 +37,10 @@ pub(super) fn pauses(hub: &Hub) -> ExponentialBackoff {
 }
 
 impl Hub {
-    fn session(&self) -> Result<Arc<dyn Session>, Fault> {
+    fn session(&self) -> Result<(SessionId, Arc<dyn Session>), Fault> {
         let state = self.state.lock();
-        let session = state.engine.session().and_then(|id| state.sessions.get(&id));
-        session.cloned().ok_or_else(|| state.trouble.clone().unwrap_or(Fault::Expired))
+        let session = state.engine.session().and_then(|id| Some((id, state.sessions.get(&id)?.clone())));
+        session.ok_or_else(|| state.trouble.clone().unwrap_or(Fault::Expired))
     }
 
     /// Why nothing came back within `waited`.
@@ -82,8 +82,12 @@ impl Connection {
     {
         let hub = &self.hub;
         let attempt = || async {
-            let answer = guarded(call(hub.session()?)).await;
+            let (id, session) = hub.session()?;
+            let answer = guarded(call(session)).await;
             hub.note(&answer);
+            if let Err(Fault::Expired) = answer {
+                hub.input(|state, now| state.engine.session_expired(now, id));
+            }
             answer
         };
         let limit = hub.config.connect_timeout;
@@ -97,7 +101,7 @@ impl Connection {
         let (hub, peeks) = (self.hub.clone(), self.peeks.clone());
         self.on_io_thread(async move {
             let answers = hub.answers.load(Ordering::Relaxed);
-            let session = hub.session().map_err(Error::from_fault)?;
+            let (_, session) = hub.session().map_err(Error::from_fault)?;
             let read = async {
                 let (permit, hub) = (peeks.acquire_owned().await, hub.clone());
                 // It runs to its end: a cancelled query may cost a connection.
