@@ -77,6 +77,12 @@ impl From<io::Error> for Failure {
 
 /// Prints what clap has to say, which may be the help or the version.
 pub(crate) fn report_usage(error: &clap::Error) -> ExitCode {
+    // A URL in the wrong place would be quoted, password and all.
+    let mut quoted = error.context().map(|(_, value)| value.to_string());
+    if quoted.any(|text| text.contains("://") && text.contains('@')) {
+        return Failure::usage("a URL is in the wrong place; give it as --url URL, or in TURNLOCK_URL")
+            .report();
+    }
     let _ = error.print();
     if error.use_stderr() { USAGE.into() } else { ExitCode::SUCCESS }
 }

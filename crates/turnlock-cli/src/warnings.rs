@@ -31,6 +31,9 @@ impl<S: Subscriber> Layer<S> for Print {
                 name => write!(line, " {name}={value:?}"),
             };
         });
-        text::say(format_args!("warning:{}", text::printable(&line)));
+        // A subcommand reports a loss itself, once it has dealt with it.
+        if !line.starts_with(" loss ") {
+            text::say(format_args!("warning:{}", text::printable(&line)));
+        }
     }
 }

@@ -1,14 +1,105 @@
-//! `turnlock run`: runs a command while holding a lock.
+//! `turnlock run`: runs a command while holding a lock, and never beside the next holder.
+//!
+//! ```text
+//! front           what the caller started. Passes signals on, and exits last.
+//! └─ keeper       in a session of its own. Holds the locks and adopts the job's orphans.
+//!    └─ command   in the front's process group, so the terminal treats both as one job.
+//! ```
+//!
+//! No signal to the caller's process group reaches the keeper, so the lock stays held while the job is stopped,
+//! and is released only after a killed job's remains are gone. If the front dies, the keeper stops the job. If
+//! the keeper dies or falls silent, the front does.
+//!
+//! Both forks come before any thread or connection exists. The command's process therefore inherits exactly what
+//! the caller gave us, and nothing that belongs to a lock.
 
+mod args;
+mod board;
+mod descriptors;
+mod front;
+mod hold;
+mod job;
+mod keeper;
+mod link;
+mod nesting;
+mod os;
+mod progress;
+mod signals;
+mod sweep;
+
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
+use rustix::process::{Pid, getpid};
+
+pub(crate) use self::args::Args;
+use self::board::Board;
+use self::front::Front;
+use self::link::Link;
 use crate::backend::Backend;
 use crate::failure::Failure;
+use crate::{text, warnings};
 
-/// Run a command while holding a lock
-#[derive(Debug, clap::Args)]
-pub(crate) struct Args {}
+/// What the front prepares for the keeper.
+struct Setup<'a> {
+    args: &'a Args,
+    backend: &'a Backend,
+    board: &'static Board,
+    front: Pid,
+    signals: signals::Inherited,
+    descriptors: descriptors::Inherited,
+    tripwire: os::Tripwire,
+}
 
-pub(crate) fn run(_: Args, _: &Backend) -> Result<ExitCode, Failure> {
-    Err(Failure::usage("`run` is not available in this build"))
+pub(crate) fn run(args: Args, backend: &Backend) -> Result<ExitCode, Failure> {
+    args.check()?;
+    warnings::show(args.verbose);
+    if backend.is_default() && args.is_watched() {
+        text::say("this lock covers this machine only; set TURNLOCK_URL to share it");
+    }
+
+    let descriptors = descriptors::Inherited::list()?;
+    let setup = Setup {
+        args: &args,
+        backend,
+        board: Board::shared()?,
+        front: getpid(),
+        signals: signals::Inherited::take_over(),
+        descriptors,
+        tripwire: os::Tripwire::new()?,
+    };
+    let (front_end, keeper_end) = Link::pair()?;
+    let strangers = sweep::own_children();
+    os::adopt_orphans()?;
+    match fork()? {
+        None => {
+            drop(front_end);
+            keeper::main(&setup, keeper_end)
+        }
+        Some(keeper) => {
+            drop(keeper_end);
+            Ok(Front::new(&setup, keeper, strangers, front_end)?.run()?.into())
+        }
+    }
+}
+
+/// Returns the child's id to the parent, and `None` to the child. Call it only while there is one thread.
+fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: with one thread, the child's copy of every lock and allocator is in a consistent state.
+    match unsafe { libc::fork() } {
+        -1 => Err(context("cannot start a process")(io::Error::last_os_error())),
+        pid => Ok(Pid::from_raw(pid)),
+    }
+}
+
+/// Puts `what` before an error's message.
+fn context<E: Into<io::Error>>(what: &str) -> impl Fn(E) -> io::Error {
+    move |error| io::Error::other(format!("{what}: {}", error.into()))
+}
+
+impl Args {
+    /// Whether a person will read what we say. Otherwise success is silent.
+    fn is_watched(&self) -> bool {
+        self.verbose || io::stderr().is_terminal()
+    }
 }

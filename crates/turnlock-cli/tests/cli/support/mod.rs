@@ -1,5 +1,6 @@
 //! What the tests share.
 
+pub(crate) mod pages;
 pub(crate) mod pty;
 mod sandbox;
 

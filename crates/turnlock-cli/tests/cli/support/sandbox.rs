@@ -38,9 +38,11 @@ impl Sandbox {
 
     /// A URL by which the test itself reaches the same locks.
     pub(crate) fn url(&self) -> String {
-        self.url
-            .clone()
-            .unwrap_or_else(|| format!("local://{}", self.path(".local/state/turnlock").display()))
+        let url = self.url.as_deref().unwrap_or("local:");
+        match url.strip_prefix("local:").filter(|rest| !rest.starts_with('/')) {
+            Some(options) => format!("local://{}{options}", self.path(".local/state/turnlock").display()),
+            None => url.to_owned(),
+        }
     }
 
     /// A path in the scratch home, which is also every command's working directory.

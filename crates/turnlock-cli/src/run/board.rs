@@ -1,0 +1,100 @@
+//! What the front must know of the keeper, in memory that they share.
+//!
+//! Messages would go stale, and fill their socket, while the front is stopped. Memory has the latest value.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64};
+use std::time::Duration;
+use std::{io, ptr};
+
+use rustix::process::Pid;
+
+use super::{context, os};
+
+/// Times are nanoseconds, and moments are on the clock of [`now`]. It starts as all zeros.
+#[derive(Debug)]
+pub(super) struct Board {
+    command: AtomicI32,
+    notice: AtomicU64,
+    /// Zero while nothing limits the job.
+    kill_at: AtomicU64,
+    stopping: AtomicBool,
+    settled: AtomicBool,
+    code: AtomicU8,
+}
+
+/// The time on a clock that all processes share, and that counts suspend.
+pub(super) fn now() -> Duration {
+    rustix::time::clock_gettime(os::CLOCK).try_into().unwrap_or_default()
+}
+
+fn nanos(time: Duration) -> u64 {
+    time.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+impl Board {
+    /// A board that stays shared across a fork.
+    pub(super) fn shared() -> io::Result<&'static Self> {
+        let (access, sharing) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANON);
+        // SAFETY: a new anonymous mapping overlaps nothing.
+        let memory = unsafe { libc::mmap(ptr::null_mut(), size_of::<Self>(), access, sharing, -1, 0) };
+        if memory == libc::MAP_FAILED {
+            return Err(context("cannot map memory")(io::Error::last_os_error()));
+        }
+        // SAFETY: the mapping is aligned to a page and never unmapped, and zeros are valid atomics.
+        Ok(unsafe { &*memory.cast() })
+    }
+
+    /// The command's process, once it has been started and until it is reaped.
+    pub(super) fn command(&self) -> Option<Pid> {
+        Pid::from_raw(self.command.load(SeqCst))
+    }
+
+    pub(super) fn set_command(&self, pid: Option<Pid>) {
+        self.command.store(Pid::as_raw(pid), SeqCst);
+    }
+
+    /// The time between TERM and KILL, when nothing hurries us.
+    pub(super) fn notice(&self) -> Duration {
+        Duration::from_nanos(self.notice.load(SeqCst))
+    }
+
+    pub(super) fn set_notice(&self, notice: Duration) {
+        self.notice.store(nanos(notice), SeqCst);
+    }
+
+    /// When the job must be killed, unless the keeper moves that moment first.
+    pub(super) fn kill_at(&self) -> Option<Duration> {
+        Some(Duration::from_nanos(self.kill_at.load(SeqCst))).filter(|moment| !moment.is_zero())
+    }
+
+    pub(super) fn set_kill_at(&self, moment: Duration) {
+        self.kill_at.store(nanos(moment), SeqCst);
+    }
+
+    /// Brings the moment of the kill forward to at most `notice` from now, and returns it.
+    pub(super) fn kill_within(&self, notice: Duration) -> Duration {
+        let moment = (now() + notice).min(self.kill_at().unwrap_or(Duration::MAX));
+        self.set_kill_at(moment);
+        moment
+    }
+
+    /// True for the first caller only, who sends the TERM.
+    pub(super) fn begin_stopping(&self) -> bool {
+        !self.stopping.swap(true, SeqCst)
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.stopping.load(SeqCst)
+    }
+
+    /// Records that the job is over. Whatever still runs may go on without the lock.
+    pub(super) fn settle(&self, code: u8) {
+        self.code.store(code, SeqCst);
+        self.settled.store(true, SeqCst);
+    }
+
+    pub(super) fn settled(&self) -> Option<u8> {
+        self.settled.load(SeqCst).then(|| self.code.load(SeqCst))
+    }
+}

@@ -1,0 +1,162 @@
+//! The command's process, as its parent the keeper sees it.
+
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpgid, getpgrp, getppid, kill_process, wait};
+
+use super::board::Board;
+use super::signals::{self, Caught};
+use super::sweep::Tree;
+use super::{Setup, fork};
+use crate::failure::{self, Failure};
+
+const NOT_RUNNABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// Variables for the command.
+pub(super) type Environment = Vec<(String, String)>;
+
+/// The process exists from the start, and becomes the command on [`Job::start`]. Until then it takes signals as
+/// the command would: Ctrl-C ends it, and Ctrl-Z keeps it from starting.
+#[derive(Debug)]
+pub(super) struct Job {
+    pid: Pid,
+    /// The front's process group, where the process begins.
+    group: Pid,
+    front: Pid,
+    board: &'static Board,
+    gate: Option<PipeWriter>,
+    stopped: bool,
+    front_was_suspended: bool,
+    end: Option<WaitStatus>,
+}
+
+impl Job {
+    /// Call this while the keeper has one thread, and is still in the front's process group.
+    pub(super) fn prepare(setup: &Setup<'_>) -> io::Result<Self> {
+        let (waiting_room, gate) = io::pipe()?;
+        let Some(pid) = fork()? else {
+            drop(gate);
+            process::exit(become_command(setup, waiting_room).print().into())
+        };
+        setup.tripwire.aim(pid);
+        Ok(Self {
+            pid,
+            group: getpgrp(),
+            front: setup.front,
+            board: setup.board,
+            gate: Some(gate),
+            stopped: false,
+            front_was_suspended: false,
+            end: None,
+        })
+    }
+
+    pub(super) fn start(&mut self, environment: &Environment) {
+        self.board.set_command(self.end.is_none().then_some(self.pid));
+        if let (Some(mut gate), Ok(message)) = (self.gate.take(), serde_json::to_vec(environment)) {
+            // If the process is dead, `reap` will say how.
+            let _ = gate.write_all(&message);
+        }
+    }
+
+    /// Ends a process that was never started.
+    pub(super) fn cancel(&mut self) {
+        if self.end.is_none() {
+            let _ = kill_process(self.pid, Signal::KILL);
+            let _ =
+                rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(self.pid), WaitOptions::empty()));
+        }
+    }
+
+    /// The exit code to pass on, once the command has ended.
+    pub(super) fn exit_code(&self) -> Option<u8> {
+        self.end.map(|end| {
+            end.terminating_signal().map_or(end.exit_status().unwrap_or(0) as u8, signals::exit_code)
+        })
+    }
+
+    pub(super) fn was_killed(&self) -> bool {
+        self.end.is_some_and(WaitStatus::signaled)
+    }
+
+    pub(super) fn pass_on(&self, caught: Caught) {
+        let Some(signal) = Signal::from_named_raw(caught.signal).filter(|_| self.end.is_none()) else {
+            return;
+        };
+        // The terminal has sent it to the command too, unless that has left the group, as timeout(1) does.
+        if !(caught.from_keyboard && getpgid(Some(self.pid)) == Ok(self.group)) {
+            let _ = kill_process(self.pid, signal);
+        }
+        if self.stopped && caught.interrupts() {
+            Tree::default().wake();
+        }
+    }
+
+    /// Collects what has happened to the command and to adopted orphans. Never blocks.
+    pub(super) fn reap(&mut self) {
+        let any_change = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
+        while let Ok(Some((pid, status))) = wait(any_change) {
+            if pid != self.pid || self.end.is_some() {
+                continue;
+            }
+            self.stopped = status.stopped();
+            if status.exited() || status.signaled() {
+                self.end = Some(status);
+                self.board.set_command(None);
+            }
+            self.mirror_suspension(status);
+        }
+    }
+
+    /// A program that reads Ctrl-Z as a key may suspend only itself, and the shell watches only the front.
+    fn mirror_suspension(&mut self, status: WaitStatus) {
+        let suspended = status.stopping_signal() == Some(libc::SIGTSTP);
+        if suspended != self.front_was_suspended && getppid() == Some(self.front) {
+            self.front_was_suspended = suspended;
+            let _ = kill_process(self.front, if suspended { Signal::TSTP } else { Signal::CONT });
+        }
+    }
+
+    /// Stops the command and all its descendants: TERM now, and KILL at `kill_at`.
+    pub(super) fn stop(&mut self, kill_at: Duration) {
+        Tree::default().stop(self.board, kill_at, || self.reap());
+        self.reap();
+    }
+}
+
+/// Waits for the keeper's word, then replaces this process with the command.
+fn become_command(setup: &Setup<'_>, mut waiting_room: PipeReader) -> Failure {
+    let signals = setup.signals;
+    signals.restore();
+    let mut command = setup.args.command();
+    // SAFETY: `exec` does not fork, so the closure runs in an ordinary process.
+    unsafe {
+        // Again, since `exec` resets SIGPIPE.
+        command.pre_exec(move || {
+            signals.restore();
+            Ok(())
+        })
+    };
+
+    let mut message = Vec::new();
+    let _ = waiting_room.read_to_end(&mut message);
+    let Ok(environment) = serde_json::from_slice::<Environment>(&message) else {
+        // The keeper has died.
+        return Failure::silent(failure::LOST);
+    };
+    let error = command.envs(environment).exec();
+    let program = command.get_program();
+    if error.kind() != io::ErrorKind::NotFound {
+        return Failure::new(NOT_RUNNABLE, format_args!("cannot run {program:?}: {error}"));
+    }
+    let hint = match program.as_encoded_bytes() {
+        [b'-', ..] => "; options go before `--`",
+        words if words.contains(&b' ') => "; to run a line of shell, use -c",
+        _ => "",
+    };
+    Failure::new(NOT_FOUND, format_args!("command not found: {program:?}{hint}"))
+}

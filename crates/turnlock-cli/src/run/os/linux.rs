@@ -1,0 +1,166 @@
+//! Finding, adopting and signalling processes on Linux.
+
+use std::fs::{self, File};
+use std::io::{self, PipeReader, PipeWriter, Read};
+use std::os::fd::AsRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::SocketAddr;
+use std::path::Path;
+use std::sync::LazyLock;
+use std::time::Duration;
+use std::{iter, mem, ptr, str};
+
+use rustix::process::{
+    Pid, PidfdFlags, Signal, getpid, kill_process, pidfd_open, pidfd_send_signal, set_child_subreaper,
+    set_parent_process_death_signal,
+};
+use rustix::time::ClockId;
+
+use super::Process;
+use crate::run::context;
+
+pub(crate) const CLOCK: ClockId = ClockId::Boottime;
+pub(crate) const DESCRIPTORS: &str = "/proc/self/fd";
+
+/// From <asm-generic/fcntl.h>; the libc crate lacks it for glibc.
+const F_SETSIG: libc::c_int = 10;
+
+/// Makes this process the parent of every descendant whose own parent dies.
+pub(crate) fn adopt_orphans() -> io::Result<()> {
+    // With another namespace's /proc we would find none of them, or the wrong ones.
+    if fs::read_link("/proc/self").ok().and_then(|link| parse_pid(link.to_str()?)) != Some(getpid()) {
+        return Err(io::Error::other("/proc does not show this process; mount it for this PID namespace"));
+    }
+    set_child_subreaper(Some(getpid())).map_err(context("cannot become a subreaper"))
+}
+
+pub(crate) fn is_from_kernel(info: &libc::siginfo_t) -> bool {
+    info.si_code == libc::SI_KERNEL
+}
+
+pub(crate) fn inspect(pid: Pid) -> Option<Process> {
+    let mut buffer = [0; 1024];
+    let length = File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut buffer).ok()?;
+    // The program's name comes before, in parentheses, and may hold any bytes.
+    let rest = buffer[..length].rsplit(|&byte| byte == b')').next()?;
+    let fields: Vec<_> = str::from_utf8(rest).ok()?.split_ascii_whitespace().collect();
+    // Numbered as in proc_pid_stat(5).
+    let field = |number: usize| fields.get(number - 3).copied();
+    Some(Process {
+        pid,
+        parent: parse_pid(field(4)?),
+        birth: field(22)?.parse().ok()?,
+        // A process whose first thread has ended also shows as Z.
+        is_zombie: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
+    })
+}
+
+pub(crate) fn children(parent: Pid) -> Vec<Pid> {
+    // The kernel lists them only if it was built with CONFIG_PROC_CHILDREN.
+    static LISTED: LazyLock<bool> = LazyLock::new(|| Path::new("/proc/thread-self/children").exists());
+    if !*LISTED {
+        return numbered("/proc")
+            .filter(|&pid| inspect(pid).is_some_and(|it| it.parent == Some(parent)))
+            .collect();
+    }
+    let mut children = Vec::new();
+    for thread in numbered(format!("/proc/{parent}/task")) {
+        let list = fs::read_to_string(format!("/proc/{parent}/task/{thread}/children")).unwrap_or_default();
+        children.extend(list.split_ascii_whitespace().filter_map(parse_pid));
+    }
+    children
+}
+
+/// `pid`, its parent, and so on.
+pub(crate) fn lineage(pid: Pid) -> impl Iterator<Item = Process> {
+    iter::successors(inspect(pid), |child| {
+        inspect(child.parent?).filter(|parent| parent.birth <= child.birth)
+    })
+}
+
+/// Signals `process`, and not one that has taken its id since.
+pub(crate) fn signal(process: &Process, signal: Signal) {
+    // Opened before the check, the handle can only name the process that passes it. Linux 5.3 added handles.
+    let handle = pidfd_open(process.pid, PidfdFlags::empty());
+    if inspect(process.pid).is_some_and(|now| now.birth == process.birth) {
+        let _ = match handle {
+            Ok(handle) => pidfd_send_signal(handle, signal),
+            Err(_) => kill_process(process.pid, signal),
+        };
+    }
+}
+
+/// Where nested runs find `keeper`. An abstract address vanishes with its socket.
+pub(crate) fn door_address(keeper: &Process) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("turnlock/{}/{}", keeper.pid, keeper.birth))
+}
+
+/// A kernel timer that sends this process CONT, so that a STOP does not last.
+#[derive(Debug)]
+pub(crate) struct Thaw(Option<libc::timer_t>);
+
+impl Thaw {
+    pub(crate) fn new() -> Self {
+        let _ = set_parent_process_death_signal(Some(Signal::CONT));
+        let mut timer = ptr::null_mut();
+        // SAFETY: zeros are a valid `sigevent`, and both pointers are valid for the call.
+        let made = unsafe {
+            let mut event: libc::sigevent = mem::zeroed();
+            (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, libc::SIGCONT);
+            libc::timer_create(libc::CLOCK_BOOTTIME, &mut event, &mut timer) == 0
+        };
+        Self(made.then_some(timer))
+    }
+
+    /// The timer repeats only while CONT has a handler.
+    pub(crate) fn every(&self, period: Duration) {
+        let Some(timer) = self.0 else { return };
+        // SAFETY: zeros are a valid `itimerspec`, and the timer is never deleted.
+        unsafe {
+            let mut setting: libc::itimerspec = mem::zeroed();
+            setting.it_interval.tv_sec = period.as_secs() as _;
+            setting.it_interval.tv_nsec = period.subsec_nanos() as _;
+            setting.it_value = setting.it_interval;
+            libc::timer_settime(timer, 0, &setting, ptr::null_mut());
+        }
+    }
+}
+
+/// Has the kernel kill the command once the front and the keeper are both dead.
+///
+/// Each of them holds both ends of a pipe. When the last copy of one end closes, the kernel signals the owner of
+/// the other. A parent-death signal would fire for the keeper alone, and cost the command its TERM and notice.
+#[derive(Debug)]
+pub(crate) struct Tripwire(PipeReader, PipeWriter);
+
+impl Tripwire {
+    pub(crate) fn new() -> io::Result<Self> {
+        io::pipe().map(|(reader, writer)| Self(reader, writer))
+    }
+
+    pub(crate) fn aim(&self, command: Pid) {
+        let settings = [
+            (libc::F_SETOWN, command.as_raw_pid()),
+            (F_SETSIG, libc::SIGKILL),
+            (libc::F_SETFL, libc::O_ASYNC),
+        ];
+        for end in [self.0.as_raw_fd(), self.1.as_raw_fd()] {
+            for (setting, value) in settings {
+                // SAFETY: the descriptor is open, and each of these settings takes an integer.
+                unsafe { libc::fcntl(end, setting, value) };
+            }
+        }
+    }
+}
+
+fn parse_pid(text: &str) -> Option<Pid> {
+    Pid::from_raw(text.parse().ok().filter(|&pid| pid > 0)?)
+}
+
+/// The entries of a directory in /proc that are ids.
+fn numbered(directory: impl AsRef<Path>) -> impl Iterator<Item = Pid> {
+    fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| parse_pid(entry.ok()?.file_name().to_str()?))
+}

@@ -1,0 +1,65 @@
+//! Tells a person whom a wait is for.
+//!
+//! It prints a line when something changes. Redrawing would trample a pager further down the pipeline, or the
+//! prompt of a shell that has the job in the background.
+
+use std::convert::Infallible;
+use std::process;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use turnlock::{Client, Entry, Status};
+
+use super::Args;
+use crate::text::{self, printable};
+
+/// A free lock is granted sooner, and then nothing is shown or asked.
+const FIRST_LOOK: Duration = Duration::from_millis(200);
+const LATER_LOOKS: Duration = Duration::from_secs(1);
+
+pub(super) async fn show(client: &Client, args: &Args) -> Infallible {
+    let mut shown = None;
+    sleep(FIRST_LOOK).await;
+    loop {
+        for name in args.names() {
+            let Ok(status) = client.status(name).await else { continue };
+            let Some(place) = status.waiters().iter().position(is_ours) else { continue };
+            let state = Some((name, place, status.holders().first().map(Entry::token)));
+            if state != shown {
+                shown = state;
+                text::say(format_args!(
+                    "waiting for {name:?}, number {} in line{}",
+                    place + 1,
+                    holders(&status)
+                ));
+            }
+            break;
+        }
+        sleep(LATER_LOOKS).await;
+    }
+}
+
+fn is_ours(entry: &Entry) -> bool {
+    let system = rustix::system::uname();
+    entry.pid() == Some(process::id())
+        && entry.host().is_some_and(|host| host.as_bytes().eq_ignore_ascii_case(system.nodename().to_bytes()))
+}
+
+fn holders(status: &Status) -> String {
+    let [first, others @ ..] = status.holders() else { return String::new() };
+    let mut words = match (first.host(), first.pid()) {
+        (Some(host), Some(pid)) => format!("; held by {} (pid {pid})", printable(host)),
+        _ => "; held by another program".to_owned(),
+    };
+    if let Some(label) = first.label() {
+        words += &format!(" for \"{}\"", printable(label));
+    }
+    if let Some(age) = first.age() {
+        words +=
+            &format!(", which asked {} ago", humantime::format_duration(Duration::from_secs(age.as_secs())));
+    }
+    if !others.is_empty() {
+        words += &format!(", and by {} more", others.len());
+    }
+    words
+}

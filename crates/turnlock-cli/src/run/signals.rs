@@ -1,0 +1,146 @@
+//! Catching signals for the command, while leaving it the signal state that our caller set up.
+
+use std::ffi::c_int;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{io, mem, ptr};
+
+use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::backend::SignalDelivery;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+use super::os;
+
+const PASSED_ON: [c_int; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+/// These only wake our own loops.
+const WAKING: [c_int; 2] = [SIGCHLD, SIGCONT];
+
+static PIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+/// Rust ignores SIGPIPE before `main` begins, so only a constructor can see what the caller chose.
+#[used]
+#[cfg_attr(target_vendor = "apple", unsafe(link_section = "__DATA,__mod_init_func"))]
+#[cfg_attr(not(target_vendor = "apple"), unsafe(link_section = ".init_array"))]
+static NOTE_PIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        PIPE_WAS_IGNORED.store(is_ignored(SIGPIPE), Ordering::Relaxed);
+    }
+    note
+};
+
+/// A signal that is meant for the command.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Caught {
+    pub(super) signal: c_int,
+    /// Ctrl-C or Ctrl-\, which the terminal sent to our whole process group.
+    pub(super) from_keyboard: bool,
+}
+
+impl Caught {
+    /// Whether it asks the job to end.
+    pub(super) fn interrupts(self) -> bool {
+        !matches!(self.signal, SIGUSR1 | SIGUSR2)
+    }
+}
+
+/// The signal state that we were started with.
+#[derive(Clone, Copy)]
+pub(super) struct Inherited {
+    mask: libc::sigset_t,
+    child_was_ignored: bool,
+}
+
+impl Inherited {
+    /// Holds signals back until [`Signals::catch`] or [`Inherited::restore`], so that none is lost in a fork.
+    pub(super) fn take_over() -> Self {
+        let child_was_ignored = is_ignored(SIGCHLD);
+        // While it is ignored, the kernel throws exit statuses away.
+        set_ignored(SIGCHLD, false);
+        Self { mask: change_mask(libc::SIG_BLOCK, &ours()), child_was_ignored }
+    }
+
+    /// For the command's process, which has installed no handler.
+    pub(super) fn restore(&self) {
+        set_ignored(SIGPIPE, PIPE_WAS_IGNORED.load(Ordering::Relaxed));
+        set_ignored(SIGCHLD, self.child_was_ignored);
+        change_mask(libc::SIG_SETMASK, &self.mask);
+    }
+}
+
+/// Readable when a signal has arrived.
+#[derive(Debug)]
+pub(super) struct Signals(SignalDelivery<UnixStream, WithRawSiginfo>);
+
+impl Signals {
+    /// What the caller ignores, as nohup does HUP, stays ignored.
+    pub(super) fn catch() -> io::Result<Self> {
+        let wanted = PASSED_ON.into_iter().filter(|&signal| !is_ignored(signal)).chain(WAKING);
+        let (read, write) = UnixStream::pair()?;
+        let delivery = SignalDelivery::with_pipe(read, write, WithRawSiginfo, wanted)?;
+        change_mask(libc::SIG_UNBLOCK, &ours());
+        Ok(Self(delivery))
+    }
+
+    /// What has arrived for the command since the last call. Never blocks.
+    pub(super) fn pending(&mut self) -> Vec<Caught> {
+        let passed_on = self.0.pending().filter(|info| PASSED_ON.contains(&info.si_signo));
+        passed_on
+            .map(|info| Caught {
+                signal: info.si_signo,
+                from_keyboard: matches!(info.si_signo, SIGINT | SIGQUIT) && os::is_from_kernel(&info),
+            })
+            .collect()
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.get_read().as_fd()
+    }
+}
+
+impl AsRawFd for Signals {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.get_read().as_raw_fd()
+    }
+}
+
+/// The exit code by which a shell reports death from `signal`.
+pub(super) fn exit_code(signal: c_int) -> u8 {
+    128 | signal as u8
+}
+
+fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+fn set_ignored(signal: c_int, ignored: bool) {
+    // SAFETY: neither disposition runs any code.
+    unsafe { libc::signal(signal, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
+}
+
+fn ours() -> libc::sigset_t {
+    // SAFETY: zeros are a valid `sigset_t`, and the calls only write to it.
+    unsafe {
+        let mut set = mem::zeroed();
+        libc::sigemptyset(&mut set);
+        for signal in PASSED_ON.into_iter().chain(WAKING) {
+            libc::sigaddset(&mut set, signal);
+        }
+        set
+    }
+}
+
+/// Returns the mask as it was.
+fn change_mask(how: c_int, set: &libc::sigset_t) -> libc::sigset_t {
+    let mut before = *set;
+    // SAFETY: both pointers are to valid sets.
+    unsafe { libc::pthread_sigmask(how, set, &mut before) };
+    before
+}
