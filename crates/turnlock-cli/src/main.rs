@@ -4,8 +4,16 @@
 //! runtime only if it needs one. Nothing here may start a thread, since `run` forks.
 
 mod backend;
+mod bench;
+mod break_lock;
+mod completions;
+mod events;
 mod failure;
+mod man;
+mod node;
+mod output;
 mod run;
+mod status;
 mod text;
 mod warnings;
 
@@ -40,6 +48,12 @@ pub(crate) struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     Run(run::Args),
+    Status(status::Args),
+    Break(break_lock::Args),
+    Node(node::Args),
+    Bench(bench::Args),
+    Completions(completions::Args),
+    Man(man::Args),
 }
 
 fn main() -> ExitCode {
@@ -58,5 +72,11 @@ fn dispatch(Cli { backend, command }: Cli) -> Result<ExitCode, Failure> {
     }
     match command {
         Command::Run(args) => run::run(args, &backend),
+        Command::Status(args) => status::run(args, &backend),
+        Command::Break(args) => break_lock::run(args, &backend),
+        Command::Node(args) => node::run(args, &backend),
+        Command::Bench(args) => bench::run(args, &backend),
+        Command::Completions(args) => completions::run(args),
+        Command::Man(args) => man::run(args),
     }
 }

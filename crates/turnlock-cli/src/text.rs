@@ -18,7 +18,7 @@ pub(crate) fn printable(text: &str) -> String {
 }
 
 /// Control characters, Unicode's `Bidi_Control` set, and the line and paragraph separators.
-fn steers(c: char) -> bool {
+pub(crate) fn steers(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

@@ -1,5 +1,10 @@
 //! Tests of the `turnlock` binary, with real processes, servers and terminals.
 
+mod bench;
+mod break_lock;
+mod help;
+mod node;
 mod pages;
 mod run;
+mod status;
 mod support;

@@ -1,0 +1,185 @@
+//! `turnlock bench`: processes sell one stock under a lock, to show that it holds and how fast it is.
+
+mod crew;
+mod link;
+mod plot;
+mod report;
+mod stock;
+mod worker;
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
+use std::process::{self, ExitCode};
+use std::time::{Duration, Instant};
+
+use clap::value_parser;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use turnlock::Client;
+
+use self::crew::Crew;
+use self::link::Plan;
+use self::report::Report;
+use self::stock::Stock;
+use crate::backend::Backend;
+use crate::failure::{Failure, NO, UNAVAILABLE};
+use crate::{events, output};
+
+const EXAMPLES: &str = "\
+Each sale reads the stock from a temporary file and writes it back, under one lock with a name of its own. The \
+exit code is 1 if more was sold than left the stock.
+
+Examples:
+  turnlock bench --url zk://zk1:2181           two processes of 50 tasks sell 1,000
+  turnlock bench --no-lock                     the control, which oversells
+  turnlock bench --processes 64 --tasks 1      every hand-off goes through the backend
+  turnlock bench --seconds 10 --work 1ms --plot waits.svg";
+
+/// More than any timed run sells, and exact in JSON.
+const ENDLESS_STOCK: u64 = 1_000_000_000_000;
+/// Beyond a lease, how long the sale may stand still, and how long the clean-up may take.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Sell a stock from several processes, to try a backend's safety and speed
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// How many items there are [default: 1000; endless with --seconds]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=ENDLESS_STOCK))]
+    stock: Option<u64>,
+    /// How many processes sell, each with its own client
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u32).range(1..=1000))]
+    processes: u32,
+    /// How many tasks sell in each process
+    #[arg(long, value_name = "N", default_value_t = 50, value_parser = value_parser!(u32).range(1..=10_000))]
+    tasks: u32,
+    /// The time between read and write, such as 200us or 5ms [default: 0; 1ms with --no-lock]
+    #[arg(long, value_name = "DURATION", value_parser = parse_work)]
+    work: Option<Duration>,
+    /// Stop selling after this long
+    #[arg(long, value_parser = parse_seconds)]
+    seconds: Option<Duration>,
+    /// Sell without the lock, to see the stock oversold
+    #[arg(long)]
+    no_lock: bool,
+    /// Print the report as a JSON object
+    #[arg(long)]
+    json: bool,
+    /// Draw the waits in this file
+    #[arg(long, value_name = "FILE.svg", value_parser = plot::parse_path)]
+    plot: Option<PathBuf>,
+}
+
+fn parse_work(text: &str) -> Result<Duration, &'static str> {
+    // A bare number could be meant in any unit.
+    let work = humantime::parse_duration(text).ok().filter(|work| work.as_secs() < 3600);
+    work.ok_or("give a duration with a unit, such as 200us or 5ms, below an hour")
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let limit = humantime::parse_duration(text).or_else(|_| humantime::parse_duration(&format!("{text}s")));
+    limit.ok().filter(|limit| !limit.is_zero()).ok_or("give a time above zero, such as 10, 0.5 or 2m")
+}
+
+pub(crate) fn run(args: Args, backend: &Backend) -> Result<ExitCode, Failure> {
+    if worker::is_this_process() {
+        return events::block_on(worker::run(backend));
+    }
+    let plan = args.plan();
+    let report = events::block_on(async {
+        // Connecting here first reports a bad URL once, and not from every worker.
+        let client = if args.no_lock { None } else { Some(backend.builder().connect().await?) };
+        let interruption = events::interruption()?;
+        let mut crew = Crew::default();
+        let outcome = tokio::select! {
+            report = args.sell(&plan, &mut crew, client.as_ref(), backend) => report.map(Ok),
+            code = interruption => Ok(Err(code)),
+        };
+        crew.dismiss().await;
+        if let Some((client, name)) = client.zip(plan.lock.as_ref()) {
+            let _ = tokio::time::timeout(PATIENCE, clear(&client, name)).await;
+        }
+        outcome
+    })?;
+    match report {
+        Ok(report) => args.publish(&report),
+        Err(interrupted) => Ok(interrupted),
+    }
+}
+
+impl Args {
+    fn plan(&self) -> Plan {
+        let unique = RandomState::new().hash_one(process::id());
+        // Without the lock, a whole stock could otherwise be gone before a second process is scheduled.
+        let default_work = if self.no_lock { Duration::from_millis(1) } else { Duration::ZERO };
+        Plan {
+            lock: (!self.no_lock).then(|| format!("turnlock-bench-{unique:016x}")),
+            stock: self.stock.unwrap_or(if self.seconds.is_some() { ENDLESS_STOCK } else { 1000 }),
+            processes: self.processes,
+            tasks: self.tasks,
+            work: self.work.unwrap_or(default_work),
+            limit: self.seconds,
+        }
+    }
+
+    async fn sell(
+        &self,
+        plan: &Plan,
+        crew: &mut Crew,
+        client: Option<&Client>,
+        backend: &Backend,
+    ) -> Result<Report, Failure> {
+        let stock = Stock::new(plan.stock)?;
+        crew.assemble(plan, &stock, backend).await?;
+        let patience = client.map_or(Duration::ZERO, Client::lease) + plan.work + PATIENCE;
+        let start = link::now();
+        let tallies = tokio::select! {
+            tallies = crew.sell() => tallies?,
+            stalled = follow(plan, &stock, patience) => return stalled,
+        };
+        Ok(Report::new(plan, start, stock.read()?, &tallies))
+    }
+
+    fn publish(&self, report: &Report) -> Result<ExitCode, Failure> {
+        let printed = if self.json { output::json(report) } else { output::line(report.to_string()) };
+        if let Some(path) = &self.plot {
+            plot::draw(report, path)?;
+        }
+        if report.oversold > 0 {
+            let cause =
+                if self.no_lock { "as expected without a lock" } else { "so the lock did not exclude" };
+            return Err(Failure::new(NO, format_args!("oversold by {}, {cause}", report.oversold)));
+        }
+        printed?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Shows the progress on a terminal. Ends only if nobody is served for `patience`.
+async fn follow(plan: &Plan, stock: &Stock, patience: Duration) -> Result<Report, Failure> {
+    const STEPS: u64 = 1000;
+    let style = ProgressStyle::with_template("{wide_bar} {msg} sold").expect("the template is valid");
+    let bar = ProgressBar::new(STEPS).with_style(style).with_finish(ProgressFinish::AndClear);
+    let start = Instant::now();
+    let mut last_change = (stock.activity()?, start);
+    while last_change.1.elapsed() < patience {
+        let sold = plan.stock.saturating_sub(stock.read()?);
+        let by_time = plan.limit.map_or(0.0, |limit| start.elapsed().div_duration_f64(limit).min(1.0));
+        bar.set_message(sold.to_string());
+        bar.set_position((sold * STEPS / plan.stock).max((by_time * STEPS as f64) as u64));
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        let activity = stock.activity()?;
+        if activity != last_change.0 {
+            last_change = (activity, Instant::now());
+        }
+    }
+    let seconds = patience.as_secs();
+    Err(Failure::new(UNAVAILABLE, format_args!("no grant for {seconds}s; check that the backend is up")))
+}
+
+/// Removes what dead workers left in the queue. Nobody else knows the name, and no worker is alive.
+async fn clear(client: &Client, name: &str) -> Result<(), turnlock::Error> {
+    while let Some(token) = client.status(name).await?.holders().first().and_then(|holder| holder.token()) {
+        client.break_lock(name, token).force().await?;
+    }
+    client.close().await
+}

@@ -1,0 +1,68 @@
+//! `turnlock node`: the basic operations on ZooKeeper's nodes.
+
+mod input;
+mod read;
+mod session;
+mod watch;
+mod write;
+
+use std::process::ExitCode;
+
+use self::session::Session;
+use crate::backend::Backend;
+use crate::events;
+use crate::failure::Failure;
+
+const EXAMPLES: &str = "\
+Examples:
+  export TURNLOCK_URL=zk://zk1:2181
+  turnlock node create -p /app/config 'colour=blue'
+  turnlock node get /app/config
+  turnlock node ls -R /app
+  turnlock node rm -r /app";
+
+/// Create, read, change, remove and watch ZooKeeper nodes
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    operation: Operation,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Operation {
+    Create(write::Create),
+    Stat(read::Stat),
+    Get(read::Get),
+    Ls(read::Ls),
+    Set(write::Set),
+    #[command(visible_alias = "delete")]
+    Rm(write::Rm),
+    Watch(watch::Watch),
+}
+
+pub(crate) fn run(args: Args, backend: &Backend) -> Result<ExitCode, Failure> {
+    if backend.is_default() {
+        return Err(Failure::usage("`node` needs ZooKeeper; give --url zk://HOST:2181 or set TURNLOCK_URL"));
+    }
+    // Before connecting: a session would expire while a slow pipe is read.
+    let data = match &args.operation {
+        Operation::Create(create) => create.data.read()?,
+        Operation::Set(set) => set.data.read()?,
+        _ => Vec::new(),
+    };
+    events::block_on(async {
+        let session = Session::open(backend).await?;
+        let outcome = match args.operation {
+            Operation::Create(create) => create.run(&session, &data).await,
+            Operation::Stat(stat) => stat.run(&session).await,
+            Operation::Get(get) => get.run(&session).await,
+            Operation::Ls(ls) => ls.run(&session).await,
+            Operation::Set(set) => set.run(&session, &data).await,
+            Operation::Rm(rm) => rm.run(&session).await,
+            Operation::Watch(watch) => watch.run(&session).await,
+        };
+        session.close().await;
+        outcome
+    })
+}
