@@ -17,6 +17,8 @@ use crate::config::{Config, Host};
 
 /// How long a host may take before it is also asked what it is.
 const SUSPICION: Duration = Duration::from_millis(500);
+/// How long that question may keep the next host waiting.
+const ANSWER: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(50);
 
 /// How long a server may say nothing before its connection is left behind.
@@ -151,7 +153,7 @@ impl Dialer {
                 }
                 Ok(opened) => return Ok(Some(opened)),
                 Err(Error::AuthFailed) => return Err(login_refused()),
-                Err(_) => self.probe.ask(host).await,
+                Err(_) => timeout(ANSWER, self.probe.ask(host)).await.unwrap_or_else(|_| cause.clone()),
             },
             unfit = exposed => unfit,
         };
