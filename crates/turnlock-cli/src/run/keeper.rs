@@ -5,11 +5,12 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 use std::{io, mem, panic, process};
 
+use futures_util::FutureExt;
 use humantime::format_duration;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::time::{Instant, sleep, sleep_until};
-use turnlock::{Client, ErrorKind};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use turnlock::Client;
 
 use super::board::{self, Board};
 use super::hold::{Hold, Lapse};
@@ -60,7 +61,7 @@ fn keep(setup: &Setup<'_>, link: Link) -> Result<u8, Failure> {
         keeper.board.set_notice(client.lease() / 12);
         thaw.every(keeper.board.notice());
         let outcome = keeper.serve(&client).await;
-        keeper.briefly(client.close()).await;
+        briefly(client.close()).await;
         outcome
     })
 }
@@ -95,7 +96,7 @@ impl Keeper<'_> {
     async fn serve(&mut self, client: &Client) -> Result<u8, Failure> {
         let args = self.args;
         let asked = Instant::now();
-        let mut hold = self.unless_called_off(acquire(client, args)).await?;
+        let hold = self.unless_called_off(acquire(client, args)).await?;
         let granted = Instant::now();
         if args.verbose {
             let waited = format_duration(Duration::from_millis((granted - asked).as_millis() as u64));
@@ -104,7 +105,7 @@ impl Keeper<'_> {
 
         let mut door = Door::open(hold.own_tokens());
         self.start(&hold).inspect_err(|_| self.job.cancel())?;
-        let end = self.supervise(&mut hold, &mut door, granted).await;
+        let mut end = self.supervise(&hold, &mut door, granted).await;
         let notice = match &end {
             End::Finished => None,
             End::Interrupted => Some(self.board.notice()),
@@ -115,26 +116,28 @@ impl Keeper<'_> {
             self.link.get_ref().send(Message::Look);
             self.job.stop(kill_at);
         }
+        if matches!(end, End::Interrupted) && !hold.is_held() {
+            end = End::Lost(hold.lost().await);
+        }
         drop(door);
 
-        let code = self.job.exit_code().filter(|_| !matches!(end, End::Lost(_))).unwrap_or(failure::LOST);
+        if let End::Lost(Lapse { cause, .. }) = end {
+            self.board.settle(failure::LOST);
+            // The backend may be out of reach, and then the lease does this for us.
+            briefly(hold.release()).await;
+            // Reported last: a full pipe or a paused terminal must not delay the stop or the release.
+            return Err(Failure::new(failure::LOST, format_args!("{cause}; stopped the command")));
+        }
+
+        let code = self.job.exit_code().unwrap_or(failure::LOST);
         self.board.settle(code);
-        let lingered = matches!(end, End::Finished) && self.linger(&mut hold, granted).await;
-        let released = self.briefly(hold.release()).await;
-        // Only now do we speak: a full pipe or a paused terminal must not delay the stop or the release.
-        match (end, released) {
-            (End::Lost(lapse), _) => {
-                return Err(Failure::new(
-                    failure::LOST,
-                    format_args!("{}; stopped the command", lapse.cause),
-                ));
-            }
-            (_, Some(Err(error))) if error.kind() == ErrorKind::Lost && !lingered => return Err(error.into()),
-            (_, Some(Err(error))) if args.is_watched() => text::say(format_args!("warning: {error}")),
-            (_, None) if args.is_watched() => {
-                text::say("warning: the release was not confirmed; the lock is free within one lease");
-            }
-            (_, Some(Ok(()))) if args.verbose => text::say("released"),
+        if matches!(end, End::Finished) {
+            self.linger(&hold, granted).await;
+        }
+        // The job is over, and ran under the lock, so its exit code stands whatever happens now.
+        match hold.release().await {
+            Ok(()) if args.verbose => text::say("released"),
+            Err(error) if args.is_watched() => text::say(format_args!("warning: {error}")),
             _ => {}
         }
         Ok(code)
@@ -151,7 +154,10 @@ impl Keeper<'_> {
         }
         self.publish_deadline(hold);
         link.send(Message::Look);
-        self.job.start(&hold.environment());
+        // We may have been held up since the grant.
+        if hold.is_held() && hold.lost().now_or_never().is_none() {
+            self.job.start(&hold.environment());
+        }
         Ok(())
     }
 
@@ -166,7 +172,7 @@ impl Keeper<'_> {
         (valid_for / 2).clamp(Duration::from_millis(1), notice)
     }
 
-    async fn supervise(&mut self, hold: &mut Hold, door: &mut Door, granted: Instant) -> End {
+    async fn supervise(&mut self, hold: &Hold, door: &mut Door, granted: Instant) -> End {
         let (args, notice) = (self.args, self.board.notice());
         let mut flush_is_due = false;
         loop {
@@ -209,9 +215,9 @@ impl Keeper<'_> {
         }
     }
 
-    /// Waits out `--min-hold`, and returns whether there was any to wait.
-    async fn linger(&mut self, hold: &mut Hold, granted: Instant) -> bool {
-        let Some(limit) = self.args.min_hold.filter(|&limit| granted.elapsed() < limit) else { return false };
+    /// Waits out `--min-hold`.
+    async fn linger(&mut self, hold: &Hold, granted: Instant) {
+        let Some(limit) = self.args.min_hold else { return };
         while self.interruption.is_none() && !self.front_is_dead {
             tokio::select! {
                 _ = hold.lost() => break,
@@ -219,7 +225,6 @@ impl Keeper<'_> {
                 () = self.attend() => {}
             }
         }
-        true
     }
 
     /// Runs a step of the wait. If that fails, or a signal calls it off, the command never starts.
@@ -242,11 +247,6 @@ impl Keeper<'_> {
             outcome = step => outcome,
         };
         outcome.inspect_err(|_| self.job.cancel())
-    }
-
-    /// Gives a last word to the backend a bounded time. The lease covers what is left undone.
-    async fn briefly<T>(&self, step: impl Future<Output = T>) -> Option<T> {
-        tokio::time::timeout(self.board.notice().max(Duration::from_secs(2)), step).await.ok()
     }
 
     /// Waits for signals or messages, and deals with them. Cancel safe.
@@ -275,6 +275,11 @@ impl Keeper<'_> {
             self.job.pass_on(caught);
         }
     }
+}
+
+/// Waits only so long for a last word to the backend.
+async fn briefly(step: impl Future) {
+    let _ = timeout(Duration::from_secs(2), step).await;
 }
 
 /// Takes the locks, and shows the wait to a person.

@@ -5,7 +5,6 @@
 //! guests are descendants, a keeper that loses a lock stops them with the rest of its job.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net;
 use std::{fs, future, io};
 
 use rustix::process::{Pid, getpid};
@@ -71,9 +70,7 @@ fn listen() -> io::Result<UnixListener> {
     let address = os::door_address(&os::inspect(getpid()).ok_or(io::ErrorKind::NotFound)?)?;
     // An earlier process with our id may have been killed.
     address.as_pathname().map(fs::remove_file);
-    let listener = net::UnixListener::bind_addr(&address)?;
-    listener.set_nonblocking(true)?;
-    UnixListener::from_std(listener)
+    UnixListener::bind_addr(&address.into())
 }
 
 /// The guest's side: a keeper among our ancestors, which keeps its locks while this value lives.
@@ -95,10 +92,9 @@ impl Host {
     }
 
     async fn knock(ancestor: &Process) -> Option<Self> {
-        let socket = net::UnixStream::connect_addr(&os::door_address(ancestor).ok()?).ok()?;
-        socket.set_nonblocking(true).ok()?;
-        let mut socket =
-            UnixStream::from_std(socket).ok().filter(|socket| peer(socket) == Some(ancestor.pid))?;
+        let socket = UnixStream::connect_addr(&os::door_address(ancestor).ok()?.into()).await.ok()?;
+        // Anyone may listen on any address.
+        let mut socket = Some(socket).filter(|socket| peer(socket) == Some(ancestor.pid))?;
         let mut greeting = String::new();
         BufReader::new(&mut socket).read_line(&mut greeting).await.ok()?;
         let tokens = greeting.strip_suffix('\n')?.split(' ').filter_map(|token| token.parse().ok()).collect();

@@ -313,6 +313,22 @@ fn a_forced_break_kills_the_job() {
 }
 
 #[test]
+fn a_release_waits_for_zookeeper_to_come_back() {
+    let (scene, server) = (Scene::zookeeper(), Server::shared(Kind::ZooKeeper));
+    let proxy = Proxy::to(server.addr());
+    let url = format!("{}?lease=2m&connect_timeout=1m", server.url_via(&proxy));
+    let front = scene.start(&["--url", &url], "echo $$ > started; read _; exit 7");
+    let command = scene.await_pid("started");
+    proxy.refuse();
+    front.send_line("");
+    eventually("the command to end", || !is_running(command));
+    assert!(front.try_wait().is_none() && !scene.is_free());
+    proxy.restore();
+    assert_eq!(front.wait().code(), Some(7));
+    assert!(scene.is_free());
+}
+
+#[test]
 fn children_from_before_the_run_are_spared() {
     let scene = Scene::local();
     let script = "sh idle & echo $! > stranger; exec turnlock run $NAME -c 'echo $$ > started; . ./idle'";
