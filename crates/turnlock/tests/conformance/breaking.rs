@@ -109,7 +109,7 @@ on_every_backend! {
         a_break_is_shown_and_ends_when_the_holder_lets_go,
         a_forced_break_removes_one_holder_at_once,
         a_stale_token_or_a_waiters_breaks_nothing;
-    ShortLeases:
+    Timed:
         a_broken_holder_has_time_to_stop_before_the_next_is_granted,
         a_frozen_holder_is_removed_after_its_own_lease,
         a_forcibly_broken_holder_learns_at_its_next_heartbeat;

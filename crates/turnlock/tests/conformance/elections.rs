@@ -82,5 +82,5 @@ async fn killing_the_leader_elects_one_successor(site: &Site) {
 
 on_every_backend! {
     Ordinary: an_observer_follows_campaigns_and_resignations, a_change_between_two_calls_is_not_missed;
-    ShortLeases: killing_the_leader_elects_one_successor;
+    Timed: killing_the_leader_elects_one_successor;
 }

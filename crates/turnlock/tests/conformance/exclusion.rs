@@ -230,11 +230,11 @@ on_every_backend! {
         contenders_take_turns_with_rising_tokens,
         one_of_twenty_simultaneous_tries_wins,
         a_try_succeeds_right_after_dropping_ones_own_guard,
-        refusals_name_the_lock_and_its_holder,
         a_zero_timeout_takes_a_free_lock_and_does_not_wait,
         the_longest_durations_mean_no_limit,
         every_name_is_its_own_lock,
         tokens_rise_across_idleness_and_clients,
         close_ends_everything_for_every_clone,
         guards_and_requests_keep_their_client_alive;
+    Timed: refusals_name_the_lock_and_its_holder;
 }

@@ -93,9 +93,6 @@ async fn blocking_calls_work_inside_a_runtime(site: &Site) {
 }
 
 on_every_backend! {
-    Ordinary:
-        any_executor_will_do,
-        blocking_code_waits_its_turn,
-        blocking_code_has_every_kind_of_lock,
-        blocking_calls_work_inside_a_runtime;
+    Ordinary: blocking_code_has_every_kind_of_lock, blocking_calls_work_inside_a_runtime;
+    Timed: any_executor_will_do, blocking_code_waits_its_turn;
 }

@@ -92,8 +92,7 @@ on_every_backend! {
     Ordinary:
         a_lost_guard_that_is_dropped_ends_its_grace,
         max_hold_counts_from_the_grant,
-        run_holds_the_lock_for_the_work,
         run_drops_the_work_before_the_next_is_granted,
         run_reports_a_loss_that_the_work_never_yielded_to;
-    ShortLeases: max_hold_frees_a_hung_holders_lock_after_the_grace;
+    Timed: max_hold_frees_a_hung_holders_lock_after_the_grace, run_holds_the_lock_for_the_work;
 }

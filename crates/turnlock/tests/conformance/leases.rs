@@ -131,7 +131,7 @@ async fn a_wrong_or_jumping_time_of_day_has_no_effect(site: &Site) {
 
 on_every_backend! {
     Ordinary: a_guard_tells_how_long_it_is_sure_to_last;
-    ShortLeases:
+    Timed:
         holders_and_waiters_outlast_five_leases_and_a_blocked_executor,
         a_holder_learns_that_its_data_was_deleted,
         a_waiter_whose_entry_was_deleted_rejoins,

@@ -227,7 +227,7 @@ on_servers_only! {
         a_guard_dropped_in_an_outage_is_released_after_it,
         a_release_while_the_waiter_reconnects_is_not_missed,
         a_waiter_is_woken_on_its_new_connection;
-    ShortLeases:
+    Timed:
         a_short_silence_costs_nothing,
         a_short_run_of_resets_costs_nothing,
         a_silenced_holder_is_told_before_the_next_is_granted,

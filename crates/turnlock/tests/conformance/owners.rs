@@ -88,5 +88,5 @@ on_every_backend! {
         concurrent_requests_of_one_owner_share_the_grant,
         an_upgrade_is_invalid,
         several_names_re_enter_one_by_one;
-    ShortLeases: re_entry_after_a_loss_is_lost;
+    Timed: re_entry_after_a_loss_is_lost;
 }

@@ -103,11 +103,11 @@ async fn a_frozen_holder_wakes_to_a_lost_lock_and_a_stale_token(site: &Site) {
 }
 
 on_every_backend! {
-    ShortLeases:
+    Timed:
         a_dead_holder_and_49_dead_waiters_expire_together,
         a_dead_process_leaves_no_entry_even_if_nobody_waits,
         a_frozen_holder_wakes_to_a_lost_lock_and_a_stale_token,
-        // These have long leases, but an ending process has only a second for its releases.
+        // An ending process has only a second for its releases.
         returning_from_main_frees_a_lock,
         returning_from_main_frees_a_guard_that_is_never_dropped,
         process_exit_frees_a_lock;

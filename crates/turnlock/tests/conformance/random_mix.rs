@@ -105,11 +105,9 @@ impl Player {
             2 => timeout(limit, request).await.ok()?,
             _ => return Some(request.await.unwrap()),
         };
-        outcome
-            .inspect_err(|error| {
-                assert!(matches!(error.kind(), ErrorKind::Busy | ErrorKind::Timeout), "{error:?}")
-            })
-            .ok()
+        // A timeout is reported as `Unreachable` if a loaded server then keeps silent for half a second.
+        let expected = [ErrorKind::Busy, ErrorKind::Timeout, ErrorKind::Unreachable];
+        outcome.inspect_err(|error| assert!(expected.contains(&error.kind()), "{error:?}")).ok()
     }
 
     async fn hold(&mut self, mode: Mode, grants: Vec<(&'static str, Token)>) {

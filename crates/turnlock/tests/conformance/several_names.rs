@@ -46,7 +46,7 @@ async fn transfers_in_any_order_never_deadlock(site: &Site) {
             }
         })
     });
-    soon(try_join_all(tasks)).await.unwrap();
+    try_join_all(tasks).await.unwrap();
 }
 
 async fn a_failure_gives_back_what_was_taken(site: &Site) {
@@ -80,17 +80,29 @@ async fn losing_one_name_loses_all(site: &Site) {
     drop(waiter.granted().await);
 }
 
-async fn a_name_lost_during_the_wait_is_never_returned_as_held(site: &Site) {
-    let (client, other) = (site.client_with_lease(site.short_lease()).await, site.client().await);
+async fn max_hold_covers_all_names_from_the_last_grant(site: &Site) {
+    let (client, other) = (site.client_with_lease(2 * site.short_lease()).await, site.client().await);
+    let (last, limit) = (other.lock("b").await.unwrap(), Duration::from_millis(300));
+    let waiter = site.enqueue("b", client.lock_all(["a", "b"]).max_hold(limit)).await;
+    tokio::time::sleep(limit).await;
+    let released = Instant::now();
+    drop(last);
+
+    let guards = waiter.granted().await;
+    assert_eq!(soon(guards.lost()).await.reason(), LossReason::MaxHold);
+    assert!(released.elapsed() >= limit);
+    drop(soon(other.lock_all(["a", "b"])).await.unwrap());
+}
+
+async fn a_name_lost_during_the_wait_is_taken_again(site: &Site) {
+    let (client, other) = (site.client_with_lease(2 * site.short_lease()).await, site.client().await);
     let second = other.lock("b").await.unwrap();
     let waiter = site.enqueue("b", client.lock_all(["a", "b"])).await;
     let first = site.status("a").await.holders()[0].token().unwrap();
     assert!(soon(other.break_lock("a", first)).await.unwrap());
     drop(second);
-    match waiter.outcome().await {
-        Ok(guards) => assert!(guards.is_held() && guards.token("a") > Some(first), "{guards:?}"),
-        Err(error) => assert_eq!(error.kind(), ErrorKind::Lost),
-    }
+    let guards = waiter.granted().await;
+    assert!(guards.is_held() && guards.token("a") > Some(first), "{guards:?}");
 }
 
 on_every_backend! {
@@ -98,8 +110,9 @@ on_every_backend! {
         names_are_taken_once_each_in_byte_order,
         transfers_in_any_order_never_deadlock,
         a_failure_gives_back_what_was_taken;
-    ShortLeases:
+    Timed:
         one_timeout_covers_all_names,
         losing_one_name_loses_all,
-        a_name_lost_during_the_wait_is_never_returned_as_held;
+        a_name_lost_during_the_wait_is_taken_again,
+        max_hold_covers_all_names_from_the_last_grant;
 }

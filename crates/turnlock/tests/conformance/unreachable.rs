@@ -84,7 +84,7 @@ on_servers_only! {
         connecting_to_a_closed_port_fails,
         connecting_to_a_silent_server_fails,
         connecting_to_another_kind_of_server_fails;
-    ShortLeases:
+    Timed:
         calls_to_a_server_that_went_down_are_unreachable,
         calls_to_a_server_that_went_silent_are_unreachable,
         a_timeout_that_ends_while_disconnected_is_unreachable;
