@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::pending;
 use tokio::net::lookup_host;
 use tokio::time::{sleep, timeout};
-use zookeeper_client::{Client, Connector, Error, SessionInfo, SessionState};
+use zookeeper_client::{Client, Connector, Error, SessionInfo};
 
 use super::connection::{Connection, Driver, login_refused};
 use super::nodelay;
@@ -135,8 +135,7 @@ impl Dialer {
     /// `None` if the host gave no session, and then `cause` says why.
     async fn open_at(&self, index: usize, cause: &mut Cause) -> Result<Option<(Connection, Driver)>, Fault> {
         let host = &self.hosts[index];
-        // A read-only server hangs up on other clients, and so cannot be told from a broken one.
-        let attempt = self.connect(self.connector_for(self.lease).with_readonly(true), host);
+        let attempt = self.connect(self.connector_for(self.lease), host);
         // A server of another kind may wait for more of what it takes for a request.
         let exposed = async {
             sleep(SUSPICION.min(self.connect_timeout / 2)).await;
@@ -148,9 +147,6 @@ impl Dialer {
         *cause = tokio::select! {
             biased;
             outcome = attempt => match outcome {
-                Ok((connection, _)) if connection.client.state() == SessionState::ConnectedReadOnly => {
-                    Cause::Passing("it is read-only; check that its ensemble has a quorum".into())
-                }
                 Ok(opened) => return Ok(Some(opened)),
                 Err(Error::AuthFailed) => return Err(login_refused()),
                 Err(_) => timeout(ANSWER, self.probe.ask(host)).await.unwrap_or_else(|_| cause.clone()),

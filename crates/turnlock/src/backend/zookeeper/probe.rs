@@ -68,7 +68,7 @@ async fn status(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<V
     // The line's end makes servers of other kinds answer too.
     stream.write_all(b"srvr\r\n").await?;
     stream.flush().await?;
-    let mut answer = Vec::with_capacity(128);
+    let mut answer = Vec::with_capacity(256);
     match stream.read_buf(&mut answer).await {
         Err(error) if error.kind() != ErrorKind::UnexpectedEof => Err(error),
         _ => Ok(answer),
@@ -78,14 +78,17 @@ async fn status(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<V
 /// `None` if the server hung up, with or without a TLS alert.
 fn judge(answer: &[u8]) -> Option<Cause> {
     const TLS_ALERT: u8 = 21;
-    Some(match answer {
-        [] | [TLS_ALERT, 3, ..] => return None,
-        _ if answer.starts_with(b"This ZooKeeper instance is not") => {
-            Cause::Passing("it is not serving; check that its ensemble has a quorum".into())
-        }
-        _ if answer.starts_with(b"Zookeeper version") || answer.starts_with(b"srvr is not") => {
-            Cause::Passing("it gave no session in time; check its load and its log".into())
-        }
-        _ => Cause::Unfit("it does not answer like ZooKeeper; check the port and the URL's scheme".into()),
+    if matches!(answer, [] | [TLS_ALERT, 3, ..]) {
+        return None;
+    }
+    let text = String::from_utf8_lossy(answer);
+    Some(if text.starts_with("This ZooKeeper instance is not") {
+        Cause::Passing("it is not serving; check that its ensemble has a quorum".into())
+    } else if text.contains("READ-ONLY mode") {
+        Cause::Passing("it is read-only; check that its ensemble has a quorum".into())
+    } else if text.starts_with("Zookeeper version") || text.starts_with("srvr is not") {
+        Cause::Passing("it gave no session in time; check its load and its log".into())
+    } else {
+        Cause::Unfit("it does not answer like ZooKeeper; check the port and the URL's scheme".into())
     })
 }

@@ -36,13 +36,18 @@ pub(super) async fn read_many(
     read: fn(&mut MultiReader<'_>, &str) -> Result<(), Error>,
 ) -> Result<Vec<MultiReadResult>, Fault> {
     let Some(longest) = paths.iter().max_by_key(|path| path.len()) else { return Ok(Vec::new()) };
-    let requests = paths.chunks((REQUEST_BYTES / (longest.len() + 16)).max(1)).map(|chunk| {
+    let fault = |error| connection.fault(error, "read", longest);
+    let mut requests = Vec::new();
+    for chunk in paths.chunks((REQUEST_BYTES / (longest.len() + 16)).max(1)) {
+        if !requests.is_empty() {
+            // The driver shares this thread, and takes a long turn of ours for the server's silence.
+            tokio::task::yield_now().await;
+        }
         let mut reader = connection.client.new_multi_reader();
-        let sent = chunk.iter().try_for_each(|path| read(&mut reader, path)).map(|()| reader.commit());
-        async { sent?.await }
-    });
-    let answers = try_join_all(requests).await.map_err(|error| connection.fault(error, "read", longest))?;
-    let answers: Vec<_> = answers.into_iter().flatten().collect();
+        chunk.iter().try_for_each(|path| read(&mut reader, path)).map_err(fault)?;
+        requests.push(reader.commit());
+    }
+    let answers: Vec<_> = try_join_all(requests).await.map_err(fault)?.into_iter().flatten().collect();
     if answers.len() == paths.len() { Ok(answers) } else { Err(connection.abandon()) }
 }
 
