@@ -1,0 +1,92 @@
+//! Three nodes, with leaders that die and nodes that are cut off.
+
+use std::fs;
+
+use testbed::{Ensemble, Port, Process};
+use turnlock::{ErrorKind, LossReason};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_lock_and_its_queue_outlive_the_leader() {
+    let ensemble = Ensemble::start();
+    let url = format!("{}?lease=2m", ensemble.url());
+    let (holder, other) = (connect(&url).await, connect(&url).await);
+    let guard = holder.lock("a").await.unwrap();
+    let waiter = queue_up(&other, "a", 1).await;
+    let place = holder.status("a").await.unwrap().waiters()[0].token();
+
+    ensemble.nodes()[ensemble.leader().unwrap()].kill();
+    ensemble.wait_for_quorum();
+    assert!(holder.lock("b").await.unwrap().token() > guard.token());
+    assert!(guard.is_held() && !waiter.is_finished());
+    guard.release().await.unwrap();
+    assert_eq!(Some(granted(waiter).await.token()), place);
+}
+
+#[tokio::test]
+async fn a_read_only_server_is_named_as_such() {
+    // One node of three, by hand: read-only mode is a flag of the JVM, not a line of zoo.cfg.
+    let (folder, ports) = (tempfile::tempdir().unwrap(), [(); 7].map(|()| Port::reserve()));
+    let mut config = format!(
+        "tickTime=100\ninitLimit=10\nsyncLimit=10\nadmin.enableServer=false\ndataDir={}\n\
+         clientPortAddress=127.0.0.1\nclientPort={}\n",
+        folder.path().display(),
+        ports[6].addr().port()
+    );
+    for (id, pair) in ports.chunks_exact(2).enumerate() {
+        config += &format!("server.{}={}:{}\n", id + 1, pair[0].addr(), pair[1].addr().port());
+    }
+    fs::write(folder.path().join("zoo.cfg"), config).unwrap();
+    fs::write(folder.path().join("myid"), "1").unwrap();
+    let main = ["-Dreadonlymode.enabled=true", "org.apache.zookeeper.server.quorum.QuorumPeerMain"];
+    let _server = Process::spawn(jvm().args(main).arg(folder.path().join("zoo.cfg")));
+
+    let url = format!("zk://{}?connect_timeout=1s", ports[6].addr());
+    let named = async || {
+        let error = turnlock::connect(&url).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unreachable, "{error}");
+        error.to_string().contains("read-only")
+    };
+    until("the server to start, and be called read-only", named).await;
+}
+
+/// The holder reaches only `cut_off`, which loses its peers but goes on serving for some seconds.
+async fn the_holder_is_told_first(ensemble: &Ensemble, cut_off: usize) {
+    let nodes = ensemble.nodes();
+    let holder = connect(&format!("{}?lease=3s", nodes[cut_off].url())).await;
+    let other = connect(&format!("{}?lease=2m", nodes[(cut_off + 1) % 3].url())).await;
+    let guard = holder.lock("a").await.unwrap();
+    let waiter = queue_up(&other, "a", 1).await;
+    assert!(guard.is_held());
+
+    ensemble.isolate(cut_off);
+    // The deadline never again moves by more than the heartbeat that was under way.
+    let deadline = tokio::time::Instant::now() + holder.lease();
+    while let Some(left) = guard.valid_for().filter(|left| !left.is_zero()) {
+        assert!(
+            tokio::time::Instant::now() + left < deadline + holder.lease() / 3,
+            "renewed without a quorum"
+        );
+        assert!(!waiter.is_finished() || !guard.is_held());
+        tokio::time::sleep(left / 2).await;
+    }
+    assert_eq!(guard.lost().await.reason(), LossReason::Expired);
+    let next = granted(waiter).await;
+    assert!(next.token() > guard.token());
+
+    ensemble.heal();
+    let token = next.token();
+    drop(guard);
+    next.release().await.unwrap();
+    assert!(soon("the old holder to recover", holder.lock("a")).await.unwrap().token() > token);
+}
+
+#[tokio::test]
+async fn a_holder_whose_follower_or_leader_is_cut_off_is_told_first() {
+    // A node that is cut off notices after 6 s, which is two leases.
+    let ensemble = Ensemble::builder().partitionable().setting("syncLimit", 60).start();
+    the_holder_is_told_first(&ensemble, (ensemble.leader().unwrap() + 1) % 3).await;
+    ensemble.wait_for_quorum();
+    the_holder_is_told_first(&ensemble, ensemble.leader().unwrap()).await;
+}

@@ -1,0 +1,10 @@
+//! What only the ZooKeeper backend has, on real servers.
+
+mod connecting;
+mod ensemble;
+mod format;
+mod growth;
+mod interop;
+mod security;
+mod support;
+mod traffic;
