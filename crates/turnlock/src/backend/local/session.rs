@@ -170,7 +170,13 @@ impl Session for LocalSession {
             }
             consume_budget().await;
         }
-        self.life.verify()?;
+        match self.life.verify() {
+            // Holders hear that they were removed by hand. The next call ends the session.
+            Err(Fault::Expired) if !entries.is_empty() => {
+                return Ok(entries.iter().map(|&(_, id)| (id, Health::Gone)).collect());
+            }
+            verdict => verdict?,
+        }
         // Bad news must not wait for housekeeping.
         if unsound.is_empty() {
             self.sweep().await;
