@@ -93,6 +93,17 @@ async fn a_guard_dropped_in_an_outage_is_released_after_it(site: &Site) {
     drop(waiter.granted().await);
 }
 
+async fn a_try_does_not_overtake_ones_own_delayed_release(site: &Site) {
+    let (client, proxy) = site.proxied_client(LONG_LEASE).await;
+    let guard = client.lock("a").await.unwrap();
+    proxy.refuse();
+    drop(guard);
+    // By now the removal is retried only at long intervals.
+    sleep(Duration::from_millis(700)).await;
+    proxy.restore();
+    assert!(soon(client.lock("a").try_now()).await.unwrap().is_held());
+}
+
 async fn a_release_while_the_waiter_reconnects_is_not_missed(site: &Site) {
     let (client, proxy) = site.proxied_client(LONG_LEASE).await;
     let guard = site.client().await.lock("a").await.unwrap();
@@ -225,6 +236,7 @@ on_servers_only! {
         a_remove_whose_reply_is_lost_spares_the_next_holder,
         a_failed_try_cleans_up_once_the_server_is_back,
         a_guard_dropped_in_an_outage_is_released_after_it,
+        a_try_does_not_overtake_ones_own_delayed_release,
         a_release_while_the_waiter_reconnects_is_not_missed,
         a_waiter_is_woken_on_its_new_connection;
     Timed:

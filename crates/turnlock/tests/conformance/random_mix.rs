@@ -20,9 +20,17 @@ const MODES: [Mode; 5] = [Mode::Exclusive, Mode::Exclusive, Mode::Shared, Mode::
 struct Ledger {
     holders: HashMap<&'static str, Vec<(Mode, Token)>>,
     greatest: HashMap<(&'static str, Mode), Token>,
+    rounds: usize,
 }
 
 impl Ledger {
+    /// In every other stretch all players want the same, or a semaphore would hardly ever fill up.
+    fn fashion(&mut self) -> Option<Mode> {
+        self.rounds += 1;
+        let stretch = self.rounds / 60;
+        (stretch % 2 == 1).then_some(MODES[MODES.len() - 1 - stretch / 2 % MODES.len()])
+    }
+
     fn enter(&mut self, name: &'static str, mode: Mode, token: Token) {
         let conflicts = |other: Mode| other != mode || mode == Mode::Exclusive;
         let holders = self.holders.entry(name).or_default();
@@ -50,9 +58,12 @@ struct Player {
 
 impl Player {
     async fn play(mut self) {
-        for _ in 0..60 {
+        for _ in 0..50 {
             let [name, second] = [(); 2].map(|()| self.random.choice(NAMES).unwrap());
-            if self.random.u8(..5) == 0 {
+            let (mode, fashion) = (self.random.choice(MODES).unwrap(), self.ledger.lock().fashion());
+            if let Some(mode) = fashion {
+                self.take_one(NAMES[0], mode).await;
+            } else if self.random.u8(..5) == 0 {
                 if let Some(guards) =
                     self.attempt(self.client.lock_all([name, second]), Request::<Guards>::try_now).await
                 {
@@ -60,13 +71,13 @@ impl Player {
                     self.hold(Mode::Exclusive, grants.collect()).await;
                 }
             } else {
-                self.take_one(name).await;
+                self.take_one(name, mode).await;
             }
         }
     }
 
-    async fn take_one(&mut self, name: &'static str) {
-        let (mode, client) = (self.random.choice(MODES).unwrap(), self.client.clone());
+    async fn take_one(&mut self, name: &'static str, mode: Mode) {
+        let client = self.client.clone();
         let request = || match mode {
             Mode::Shared => client.lock_shared(name),
             Mode::Permit(permits) => client.semaphore(name, permits),
@@ -112,7 +123,7 @@ impl Player {
 
     async fn hold(&mut self, mode: Mode, grants: Vec<(&'static str, Token)>) {
         grants.iter().for_each(|&(name, token)| self.ledger.lock().enter(name, mode, token));
-        sleep(Duration::from_micros(self.random.u64(..2000))).await;
+        sleep(Duration::from_micros(self.random.u64(..4000))).await;
         for (name, token) in grants {
             self.ledger.lock().holders.get_mut(name).unwrap().retain(|&(_, held)| held != token);
         }
