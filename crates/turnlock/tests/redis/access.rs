@@ -112,7 +112,8 @@ async fn tls_shows_a_client_certificate() {
 
     let client = Client::builder(&url).client_cert(certs.client_cert(), certs.client_key()).connect().await;
     lock_and_release(&client.unwrap(), "a").await;
-    let message = refusal(&url).await;
+    // The server's reset may overtake its alert, so the kind of error varies.
+    let message = turnlock::connect(&url).await.unwrap_err().to_string();
     assert!(message.contains("cert"), "{message}");
 }
 

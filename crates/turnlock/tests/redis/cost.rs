@@ -97,3 +97,23 @@ async fn a_client_that_waits_on_1000_names_has_one_connection() {
     }
     assert_eq!(proxy.peak_connections(), 1);
 }
+
+#[tokio::test]
+async fn a_heartbeat_for_many_entries_is_split_and_reports_the_right_one() {
+    let server = builder().setting("slowlog-log-slower-than", 0).setting("slowlog-max-len", 100_000).start();
+    let client = connect(&server.url(), 2 * SHORT).await;
+    let mut guards = Vec::new();
+    for index in 0..250 {
+        guards.push(client.lock(index.to_string()).await.unwrap());
+    }
+    for index in [0, 137, 249] {
+        run(&server, &["DEL", &format!("turnlock:{index}")]);
+        soon(guards[index].lost()).await;
+    }
+    assert_eq!(guards.iter().filter(|guard| guard.is_held()).count(), 247);
+
+    // Each record has the command's words: EVALSHA, the script, then the number of keys, four to a lock.
+    let log: Vec<(u64, u64, u64, Vec<String>, String, String)> = ask(&server, &["SLOWLOG", "GET", "-1"]);
+    let scripts = log.iter().map(|record| &record.3).filter(|words| words[0] == "EVALSHA");
+    assert_eq!(scripts.map(|words| words[2].parse::<usize>().unwrap() / 4).max(), Some(100));
+}

@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
@@ -12,7 +11,7 @@ use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::fault::{classify, silence};
+use super::fault::{self, classify, classify_login, silence};
 use super::handshake::{self, Occasion};
 use super::mail::Mailroom;
 use super::server::Server;
@@ -33,7 +32,7 @@ pub(super) struct Connection {
     driver: AbortHandle,
     /// Closed along with the connection.
     turns: Arc<Semaphore>,
-    patience: Duration,
+    server: Arc<Server>,
     last_answer: Mutex<Instant>,
 }
 
@@ -43,8 +42,16 @@ impl Connection {
         mailroom: Arc<Mailroom>,
         occasion: Occasion,
     ) -> Result<Arc<Self>, Fault> {
-        let patience = server.patience();
-        let limit = if occasion == Occasion::First { server.connect_timeout } else { patience };
+        let opened = Self::set_up(&server, mailroom, occasion).await;
+        opened.map(Arc::new).map_err(|fault| fault::at(&server.host, fault))
+    }
+
+    async fn set_up(
+        server: &Arc<Server>,
+        mailroom: Arc<Mailroom>,
+        occasion: Occasion,
+    ) -> Result<Self, Fault> {
+        let limit = if occasion == Occasion::First { server.connect_timeout } else { server.patience() };
         let silent = |_| silence(limit);
 
         let stream = timeout(limit, server.dial()).await.map_err(silent)?.map_err(|e| classify(e.into()))?;
@@ -54,7 +61,7 @@ impl Connection {
             Ok::<_, Infallible>(())
         });
         let logged_in = MultiplexedConnection::new_with_config(&server.login, stream, config);
-        let (wire, driver) = timeout(limit, logged_in).await.map_err(silent)?.map_err(classify)?;
+        let (wire, driver) = timeout(limit, logged_in).await.map_err(silent)?.map_err(classify_login)?;
 
         let turns = Arc::new(Semaphore::new(IN_FLIGHT));
         let ending = Ending { turns: turns.clone(), mailroom: mailroom.clone() };
@@ -63,10 +70,11 @@ impl Connection {
             driver.await;
         });
         let last_answer = Mutex::new(Instant::now());
-        let connection = Self { wire, driver: driver.abort_handle(), turns, patience, last_answer };
-        let ready = handshake::perform(&connection.wire, &server, &mailroom.channel, occasion);
+        let connection =
+            Self { wire, driver: driver.abort_handle(), turns, server: server.clone(), last_answer };
+        let ready = handshake::perform(&connection.wire, server, &mailroom.channel, occasion);
         timeout(limit, ready).await.map_err(silent)??;
-        Ok(Arc::new(connection))
+        Ok(connection)
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -93,15 +101,16 @@ impl Connection {
             Lane::Heartbeat => None,
         };
         let mut answer = pin!(request(self.wire.clone()));
+        let patience = self.server.patience();
         let mut quiet_since = Instant::now();
         let answer = loop {
-            if let Ok(answer) = timeout_at(quiet_since + self.patience, &mut answer).await {
+            if let Ok(answer) = timeout_at(quiet_since + patience, &mut answer).await {
                 break answer;
             }
             let last_answer = *self.last_answer.lock();
             if last_answer <= quiet_since {
                 self.close();
-                return Err(silence(self.patience));
+                return Err(fault::at(&self.server.host, silence(patience)));
             }
             quiet_since = last_answer;
         };
@@ -111,7 +120,7 @@ impl Connection {
             if matches!(error.code(), None | Some("READONLY" | "MASTERDOWN")) {
                 self.close();
             }
-            classify(error)
+            fault::at(&self.server.host, classify(error))
         })
     }
 }

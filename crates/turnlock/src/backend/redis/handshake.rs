@@ -47,7 +47,7 @@ pub(super) async fn perform(
         if !missing.is_empty() {
             let missing = missing.join(" ");
             return Err(Fault::Refused(format!(
-                "the Redis account lacks rights; grant {missing} with ACL SETUSER"
+                "the account lacks rights; grant {missing} with ACL SETUSER"
             )));
         }
         warn_of_eviction(server, &memory);
@@ -63,10 +63,10 @@ fn check_kind(hello: &HashMap<String, Value>, occasion: Occasion) -> Result<(), 
     };
     let major = field("version").split('.').next().and_then(|major| major.parse::<u32>().ok());
     let reason = match (&*field("mode"), &*field("role")) {
-        ("cluster", _) => "this is a node of a Redis Cluster, which is not supported; use a single primary",
-        ("sentinel", _) => "this is a Redis Sentinel, which is not supported; use the primary's address",
+        ("cluster", _) => "it is a node of a Redis Cluster, which is not supported; use a single primary",
+        ("sentinel", _) => "it is a Redis Sentinel, which is not supported; use the primary's address",
         (_, "replica") => {
-            let reason = "this Redis server is a read-only replica; use the primary's address".into();
+            let reason = "it is a replica; use the primary's address".into();
             // In a failover, the address may soon lead to the new primary.
             return Err(match occasion {
                 Occasion::First => Fault::Refused(reason),

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 use redis::Script;
 
 const QUEUE: &str = concat!(
+    include_str!("lua/basics.lua"),
+    include_str!("lua/uncontended.lua"),
     include_str!("lua/queue.lua"),
     include_str!("lua/wake.lua"),
     include_str!("lua/upkeep.lua"),

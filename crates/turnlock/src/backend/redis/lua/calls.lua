@@ -1,30 +1,18 @@
--- The calls. ARGV is the call's name, the caller's lease in milliseconds, then the call's own arguments.
--- KEYS is four keys for each lock. Every call is safe to repeat.
+-- The calls. Each is safe to repeat.
 
--- A score counts exactly only up to 2^53. Tickets are far below that unless they are corrupt.
-local TICKET_LIMIT = 9e15
-
--- Above the counter, the clock and the whole queue, so that nothing is ever put ahead of an entry.
-local function next_ticket(counter)
-  local previous = tonumber(try('GET', counter) or '') or 0
-  local last = micros - 1
-  if previous > last and previous < TICKET_LIMIT then last = math.floor(previous) end
-  if size > 0 then
-    local tail = score_at(queue, '-1')
-    if tail >= TICKET_LIMIT then
-      -- No ticket fits behind these, so they get new ones in the same order.
-      local corrupt = call('ZRANGE', queue, digits(TICKET_LIMIT), '+inf', 'BYSCORE')
-      tail = math.max(last, math.floor(#corrupt < size and score_at(queue, -#corrupt - 1) or 0))
-      for _, id in ipairs(corrupt) do
-        tail = tail + 1
-        call('ZADD', queue, digits(tail), id)
-      end
+-- Above the whole queue even if the counter was lost, so that nothing is ever put ahead of an entry.
+local function next_ticket()
+  local tail = size > 0 and score_at(queue, '-1') or 0
+  if tail >= TICKET_LIMIT then
+    -- No ticket fits behind these, so they get new ones in the same order.
+    local corrupt = call('ZRANGE', queue, digits(TICKET_LIMIT), '+inf', 'BYSCORE')
+    tail = #corrupt < size and score_at(queue, -#corrupt - 1) or 0
+    for _, id in ipairs(corrupt) do
+      tail = tonumber(take_ticket(tail))
+      call('ZADD', queue, digits(tail), id)
     end
-    last = math.max(last, math.floor(tail))
   end
-  local ticket = digits(last + 1)
-  call('SET', counter, ticket)
-  return ticket
+  return take_ticket(tail)
 end
 
 local function renew(id)
@@ -55,14 +43,11 @@ function calls.read(id, depth)
   return rank and not flaw(id) and view(rank, depth)
 end
 
--- KEYS[5] is the ticket counter.
 function calls.add(id, depth, record, channel)
   open(1)
   local rank = size > 0 and call('ZRANK', queue, id)
-  local ticket
   if not rank then
-    ticket = next_ticket(KEYS[5])
-    call('ZADD', queue, ticket, id)
+    call('ZADD', queue, next_ticket(), id)
     call('HSET', entries, id, record, id .. ':channel', channel)
     if obstacle then call('HSET', entries, 'unclaimed', '1') end
     rank, size, claimed, soonest = size, size + 1, not obstacle, math.min(soonest, now + lease)
@@ -70,7 +55,6 @@ function calls.add(id, depth, record, channel)
     return false
   end
   renew(id)
-  if ticket and rank == 0 then return {ticket, 0, lease, obstacle or '', {}} end
   return view(rank, depth)
 end
 

@@ -14,7 +14,7 @@ end
 local missing = {}
 for _, command in ipairs({
   {'time'}, {'publish', ARGV[1], ''},
-  {'get', key}, {'set', key, ''}, {'del', key}, {'pexpireat', key, '0'}, {'pexpiretime', key},
+  {'get', key}, {'set', key, ''}, {'del', key}, {'exists', key}, {'pexpireat', key, '0'}, {'pexpiretime', key},
   {'hget', key, ''}, {'hmget', key, ''}, {'hexists', key, ''}, {'hset', key, '', ''}, {'hdel', key, ''},
   {'zadd', key, '0', ''}, {'zrem', key, ''}, {'zcard', key}, {'zrank', key, ''}, {'zscore', key, ''},
   {'zrange', key, '0', '0'}, {'zdiff', '1', key},

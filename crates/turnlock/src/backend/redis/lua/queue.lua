@@ -1,18 +1,5 @@
--- One lock's keys, and the reading of them. The script is this file, wake.lua, upkeep.lua and calls.lua.
---
---   main     string      CLAIM while the queue has entries, unless somebody else has the key
---   queue    sorted set  id -> ticket
---   leases   sorted set  id -> deadline, in Unix milliseconds
---   entries  hash        id -> record, id:channel -> where its owner listens, id:mark -> broken or gone,
---                        unclaimed -> 1 while the queue waits for the main key
+-- The lock that a call is about, and the reading of its queue.
 
-local CLAIM = 'turnlock:1'
-
-local call = redis.call
-local clock = call('TIME')
-local micros = clock[1] * 1000000 + clock[2]
-local now = math.floor(micros / 1000)
-local lease = tonumber(ARGV[2])
 -- No lease is longer than a day, so a later deadline is corrupt.
 local horizon = now + 86400000
 
@@ -22,19 +9,6 @@ local size     -- how many entries it has
 local claimed  -- whether the main key is this queue's
 local obstacle -- 'foreign' or 'unreadable' if the main key is somebody else's
 local soonest  -- no entry expires before this
-
--- Lua's own formatting would round a ticket.
-local function digits(number)
-  return string.format('%.0f', number)
-end
-
--- Like `call`, but nil for a key of another type.
-local function try(...)
-  local answer = redis.pcall(...)
-  if type(answer) ~= 'table' then return answer end
-  if not string.find(answer.err, 'WRONGTYPE', 1, true) then error(answer) end
-  return nil
-end
 
 local function id_at(rank)
   return call('ZRANGE', queue, rank, rank)[1]
