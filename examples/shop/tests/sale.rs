@@ -61,7 +61,10 @@ impl Market {
     /// Puts every instance under load until the stock is gone, then stops them.
     fn sell_out(&self, instances: &[Instance]) {
         let load: Vec<_> = instances.iter().map(Instance::load).collect();
-        eventually("the stock to be gone", || self.books().0 == 0);
+        // In steps, so that a slow machine passes and a standstill does not.
+        for step in (0..1000).step_by(200).rev() {
+            eventually(&format!("the stock to fall to {step}"), || self.books().0 <= step);
+        }
         drop(load);
         for instance in instances {
             assert_eq!(instance.order(), (409, r#"{"error":"sold out"}"#.to_owned()));
@@ -73,7 +76,12 @@ impl Market {
 
 impl Drop for Market {
     fn drop(&mut self) {
-        if !std::thread::panicking() {
+        if std::thread::panicking() {
+            eprintln!(
+                "the shops' log:\n{}",
+                fs::read_to_string(self.scratch.path().join("log")).unwrap_or_default()
+            );
+        } else {
             self.sql(&format!("DROP DATABASE {}", self.database));
         }
     }
