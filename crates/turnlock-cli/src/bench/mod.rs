@@ -95,8 +95,8 @@ pub(crate) fn run(args: Args, backend: &Backend) -> Result<ExitCode, Failure> {
             code = interruption => Ok(Err(code)),
         };
         crew.dismiss().await;
-        if let Some((client, name)) = client.zip(plan.lock.as_ref()) {
-            let _ = tokio::time::timeout(PATIENCE, clear(&client, name)).await;
+        if let (Some(name), Err(_) | Ok(Err(_))) = (&plan.lock, &outcome) {
+            let _ = tokio::time::timeout(PATIENCE, clear(backend, name)).await;
         }
         outcome
     })?;
@@ -177,7 +177,9 @@ async fn follow(plan: &Plan, stock: &Stock, patience: Duration) -> Result<Report
 }
 
 /// Removes what dead workers left in the queue. Nobody else knows the name, and no worker is alive.
-async fn clear(client: &Client, name: &str) -> Result<(), turnlock::Error> {
+async fn clear(backend: &Backend, name: &str) -> Result<(), turnlock::Error> {
+    // A new client, since the local backend sweeps up dead clients' files as one connects.
+    let client = backend.builder().connect().await?;
     while let Some(token) = client.status(name).await?.holders().first().and_then(|holder| holder.token()) {
         client.break_lock(name, token).force().await?;
     }

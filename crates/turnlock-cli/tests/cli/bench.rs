@@ -110,11 +110,10 @@ impl Sale {
     fn start() -> Self {
         let sandbox = Sandbox::local();
         let (server, name) = (Server::shared(Kind::cache()), &sandbox.name);
-        server.redis(&["ACL", "SETUSER", name, "on", ">hunter2", &format!("~*{name}*"), "&*", "+@all"]);
-        let url = format!("redis://{name}:hunter2@{}?lease=10m&prefix={name}:", server.addr());
+        let url = format!("redis://{}?lease=10m&prefix={name}:", server.addr());
         fs::create_dir(sandbox.path("tmp")).unwrap();
         let script =
-            format!("TMPDIR=tmp exec turnlock bench --seconds 600 --work 30s --url '{url}' 2>errors");
+            format!("TMPDIR=tmp exec turnlock bench --seconds 600 --work 10m --url '{url}' 2>errors");
         let bench = Process::spawn(&mut sandbox.shell(&script));
         let client = connect(&url).unwrap();
         let mut workers = Vec::new();
@@ -124,7 +123,13 @@ impl Sale {
             workers = entries.filter_map(|entry| entry.pid()).collect();
             workers.len() == 2
         });
-        Self { sandbox, bench, workers }
+        let sale = Self { sandbox, bench, workers };
+        assert_ne!(sale.keys(), "");
+        sale
+    }
+
+    fn keys(&self) -> String {
+        Server::shared(Kind::cache()).redis(&["KEYS", &format!("*{}*turnlock-bench*", self.sandbox.name)])
     }
 
     fn is_any_worker_alive(&self) -> bool {
@@ -136,9 +141,7 @@ impl Sale {
     fn assert_nothing_is_left(&self) {
         assert!(!self.is_any_worker_alive());
         assert_eq!(fs::read_dir(self.sandbox.path("tmp")).unwrap().count(), 0);
-        let (server, name) = (Server::shared(Kind::cache()), &self.sandbox.name);
-        assert_eq!(server.redis(&["KEYS", &format!("*{name}*turnlock-bench*")]), "");
-        server.redis(&["ACL", "DELUSER", name]);
+        assert_eq!(self.keys(), "");
     }
 }
 

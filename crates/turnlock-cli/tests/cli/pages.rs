@@ -6,3 +6,8 @@ use crate::support::pages::run_examples;
 fn run() {
     run_examples("docs/run.md");
 }
+
+#[test]
+fn cli() {
+    run_examples("docs/cli.md");
+}
