@@ -41,7 +41,8 @@ pub(crate) struct Args {
     pub(super) name: String,
 
     /// The command and its arguments
-    #[arg(trailing_var_arg = true, required_unless_present = "script", value_hint = clap::ValueHint::CommandWithArguments)]
+    #[arg(trailing_var_arg = true, required_unless_present = "script")]
+    #[arg(value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 
     /// Run STRING with $SHELL, or /bin/sh, in place of COMMAND

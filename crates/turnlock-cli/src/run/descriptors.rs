@@ -20,8 +20,8 @@ impl Inherited {
         open_now().map(Self)
     }
 
-    /// Gives up this process's copies, and its standard input and output, so that the other end of a pipe sees
-    /// the command close it. Call this once in a process.
+    /// Gives up this process's copies, and its standard input and output, so that the other end of a pipe
+    /// sees the command close it. Call this once in a process.
     pub(super) fn close(&self) {
         for &descriptor in &self.0 {
             // SAFETY: it was open before this program had opened anything, so nothing here owns it.

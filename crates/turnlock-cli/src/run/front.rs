@@ -78,7 +78,8 @@ impl<'a> Front<'a> {
             return Err(self.lost("died"));
         };
         let code = end.exit_status().map_or(settled, |code| code as u8);
-        // A shell ends its script or loop only if Ctrl-C killed its child. A session leader has no such shell.
+        // A shell ends its script or loop only if Ctrl-C killed its child. A session leader has no such
+        // shell.
         if self.saw_ctrl_c && code == signals::exit_code(libc::SIGINT) && getsid(None) != Ok(getpid()) {
             signal_hook::low_level::emulate_default_handler(libc::SIGINT)?;
         }

@@ -129,8 +129,8 @@ impl Hold {
     }
 }
 
-/// Takes the names in byte order, as `lock_all` does, so that no two callers deadlock. That call cannot serve,
-/// since it takes exclusive locks only.
+/// Takes the names in byte order, as `lock_all` does, so that no two callers deadlock. That call cannot
+/// serve, since it takes exclusive locks only.
 async fn take_in_order<T>(
     client: &Client,
     args: &Args,

@@ -19,8 +19,8 @@ const NOT_FOUND: u8 = 127;
 /// Variables for the command.
 pub(super) type Environment = Vec<(String, String)>;
 
-/// The process exists from the start, and becomes the command on [`Job::start`]. Until then it takes signals as
-/// the command would: Ctrl-C ends it, and Ctrl-Z keeps it from starting.
+/// The process exists from the start, and becomes the command on [`Job::start`]. Until then it takes signals
+/// as the command would: Ctrl-C ends it, and Ctrl-Z keeps it from starting.
 #[derive(Debug)]
 pub(super) struct Job {
     pid: Pid,

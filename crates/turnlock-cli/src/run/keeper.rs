@@ -148,7 +148,8 @@ impl Keeper<'_> {
         let link = self.link.get_ref();
         let deposit = |file: BorrowedFd<'_>| link.deposit(file);
         hold.hosts().try_for_each(deposit)?;
-        // A lock without a lease lives as long as some file is open. If we are killed, the front's copy keeps it.
+        // A lock without a lease lives as long as some file is open. If we are killed, the front's copy keeps
+        // it.
         if hold.has_lock_without_lease() {
             descriptors::each_file(deposit)?;
         }

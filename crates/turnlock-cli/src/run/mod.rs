@@ -6,12 +6,12 @@
 //!    └─ command   in the front's process group, so the terminal treats both as one job.
 //! ```
 //!
-//! No signal to the caller's process group reaches the keeper, so the lock stays held while the job is stopped,
-//! and is released only after a killed job's remains are gone. If the front dies, the keeper stops the job. If
-//! the keeper dies or falls silent, the front does.
+//! No signal to the caller's process group reaches the keeper, so the lock stays held while the job is
+//! stopped, and is released only after a killed job's remains are gone. If the front dies, the keeper stops
+//! the job. If the keeper dies or falls silent, the front does.
 //!
-//! Both forks come before any thread or connection exists. The command's process therefore inherits exactly what
-//! the caller gave us, and nothing that belongs to a lock.
+//! Both forks come before any thread or connection exists. The command's process therefore inherits exactly
+//! what the caller gave us, and nothing that belongs to a lock.
 
 mod args;
 mod board;

@@ -1,8 +1,8 @@
 //! How a nested run borrows a lock from a run around it.
 //!
-//! A keeper that holds locks listens on a socket named after its process. A nested run, the guest, knocks at each
-//! of its ancestors. A keeper answers with its tokens, and then keeps its locks until the guest hangs up. Since
-//! guests are descendants, a keeper that loses a lock stops them with the rest of its job.
+//! A keeper that holds locks listens on a socket named after its process. A nested run, the guest, knocks at
+//! each of its ancestors. A keeper answers with its tokens, and then keeps its locks until the guest hangs
+//! up. Since guests are descendants, a keeper that loses a lock stops them with the rest of its job.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::{fs, future, io};

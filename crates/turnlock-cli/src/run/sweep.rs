@@ -44,8 +44,8 @@ impl Tree {
         Self { strangers, keeper, members, hidden: Vec::new() }
     }
 
-    /// Sends TERM, then KILL at `kill_at`, and returns once nothing is left, however long that takes. `reap` must
-    /// collect this process's dead children.
+    /// Sends TERM, then KILL at `kill_at`, and returns once nothing is left, however long that takes. `reap`
+    /// must collect this process's dead children.
     pub(super) fn stop(mut self, board: &Board, kill_at: Duration, mut reap: impl FnMut()) {
         self.survey();
         // With no time left, a job that is stopped must not wake at all.
@@ -58,7 +58,8 @@ impl Tree {
             reap();
             let before = self.members.clone();
             self.survey();
-            // A process may fork and die while we look, so its corpse alone proves nothing. Two equal looks do.
+            // A process may fork and die while we look, so its corpse alone proves nothing. Two equal looks
+            // do.
             let all_dead = self.members.iter().all(|member| member.is_zombie) && self.hidden.is_empty();
             if all_dead && (self.members.is_empty() || self.members == before) {
                 return;
@@ -80,8 +81,8 @@ impl Tree {
         self.signal(Signal::CONT);
     }
 
-    /// Parents stop first, so that none replaces a dead child or goes on to its next step. Children die first, so
-    /// that a nested run's keeper outlives its job.
+    /// Parents stop first, so that none replaces a dead child or goes on to its next step. Children die
+    /// first, so that a nested run's keeper outlives its job.
     fn kill(&self) {
         self.signal(Signal::STOP);
         self.members.iter().rev().for_each(|member| os::signal(member, Signal::KILL));

@@ -128,8 +128,9 @@ impl Thaw {
 
 /// Has the kernel kill the command once the front and the keeper are both dead.
 ///
-/// Each of them holds both ends of a pipe. When the last copy of one end closes, the kernel signals the owner of
-/// the other. A parent-death signal would fire for the keeper alone, and cost the command its TERM and notice.
+/// Each of them holds both ends of a pipe. When the last copy of one end closes, the kernel signals the owner
+/// of the other. A parent-death signal would fire for the keeper alone, and cost the command its TERM and
+/// notice.
 #[derive(Debug)]
 pub(crate) struct Tripwire(PipeReader, PipeWriter);
 

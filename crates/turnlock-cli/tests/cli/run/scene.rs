@@ -64,7 +64,8 @@ impl Scene {
         Self { client: blocking::connect(sandbox.url()).unwrap(), sandbox }
     }
 
-    /// Starts `turnlock run OPTIONS $NAME -c SCRIPT`. It leads its process group, and its errors go to `stderr`.
+    /// Starts `turnlock run OPTIONS $NAME -c SCRIPT`. It leads its process group, and its errors go to
+    /// `stderr`.
     pub(crate) fn start(&self, options: &[&str], script: &str) -> Process {
         let stderr = File::options().create(true).append(true).open(self.path("stderr")).unwrap();
         let mut command = self.turnlock(["run"]);

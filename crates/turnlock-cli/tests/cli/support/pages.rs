@@ -9,9 +9,10 @@ use super::{Outcome, Sandbox};
 
 /// Runs every `sh` block of `page`, a path from the repository's root, and fails unless each succeeds.
 ///
-/// The blocks run in order, each in its own `bash -e -o pipefail`, in one scratch home directory. Each `zk://`,
-/// `mysql://` or `redis://` URL is pointed at a test server, and keeps its options. A block that cannot be run,
-/// or that would write outside the home directory, needs another tag, such as `console` or `text`.
+/// The blocks run in order, each in its own `bash -e -o pipefail`, in one scratch home directory. Each
+/// `zk://`, `mysql://` or `redis://` URL is pointed at a test server, and keeps its options. A block that
+/// cannot be run, or that would write outside the home directory, needs another tag, such as `console` or
+/// `text`.
 #[track_caller]
 pub(crate) fn run_examples(page: &str) {
     // Pages share the servers, and may use the same lock names.
