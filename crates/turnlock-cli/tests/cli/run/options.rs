@@ -48,14 +48,13 @@ fn giving_up_names_the_holder(scene: Scene) {
     let holder = scene.start(&["--label", "night\x1b[2Jly"], "echo; read _");
     holder.read_line();
     let pid = scene.keeper().to_string();
-    for (options, code) in [("-n", 1), ("-w 0", 1), ("-n -w 1h", 1), ("-n -E 9", 9), ("-s -w 100ms -E 9", 9)]
-    {
+    for (options, code) in [("-n", 1), ("-w 0", 1), ("-n -w 1h", 1), ("-n -E 9", 9), ("-s -n -E 9", 9)] {
         let outcome = scene.sh(&format!("turnlock run {options} $NAME echo ran")).fails(code, &pid);
         assert!(outcome.stderr.contains("night") && !outcome.stderr.contains('\x1b'), "{outcome:?}");
         assert_eq!(outcome.stdout, "");
     }
     let asked = Instant::now();
-    scene.sh("turnlock run -w 0.5 $NAME true").fails(1, &scene.name);
+    scene.sh("turnlock run -w 0.5 -E 9 $NAME true").fails(9, &scene.name);
     assert!(asked.elapsed() >= Duration::from_millis(500));
     assert_eq!(scene.sh("turnlock run -n -E 0 $NAME echo ran").quiet_success(), "");
     assert!(scene.status().waiters().is_empty());
@@ -93,7 +92,7 @@ fn also_holds_every_name(scene: Scene) {
     }
 
     let last = scene.client.lock(&names[1]).wait().unwrap();
-    scene.sh(r#"turnlock run -w 0.1 $NAME --also "$NAME/\"b" true"#).fails(1, "b");
+    scene.sh(r#"turnlock run -n $NAME --also "$NAME/\"b" true"#).fails(1, r#"/\"b"#);
     assert!(scene.is_free(), "giving up on one name releases the others");
 
     last.release().unwrap();
