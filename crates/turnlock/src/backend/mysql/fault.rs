@@ -18,6 +18,17 @@ pub(super) fn silence(limit: Duration) -> Fault {
     Fault::Unreachable(format!("the server did not answer within {limit:?}"))
 }
 
+/// Says which server is meant.
+pub(super) fn at(address: &str, fault: Fault) -> Fault {
+    match fault {
+        Fault::Unreachable(cause) => Fault::Unreachable(format!(
+            "cannot reach MySQL at {address}: {cause}; check the address, and that the server is up"
+        )),
+        Fault::Refused(cause) => Fault::Refused(format!("cannot use MySQL at {address}: {cause}")),
+        other => other,
+    }
+}
+
 /// After these two the server has rolled the whole transaction back, so the connection is clean.
 pub(super) fn is_deadlock(error: &Error) -> bool {
     matches!(error, Error::Server(ServerError { code: 1213 | 1020, .. }))

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout};
 
 use super::connection::Connection;
 use super::settings::{Patience, Settings};
-use super::sql;
+use super::{fault, sql};
 use crate::backend::{EntryId, Fault};
 use crate::name::Name;
 
@@ -212,6 +212,7 @@ impl State {
         if reused && matches!(outcome, Err(Fault::Unreachable(_))) && started.elapsed() < patience.answer {
             outcome = self.attempt(batch, bell, patience).await;
         }
+        let outcome = outcome.map_err(|fault| fault::at(&self.settings.address, fault));
         if let Err(fault @ Fault::Unreachable(_)) = &outcome {
             self.outage = Some((Instant::now(), fault.clone()));
         }

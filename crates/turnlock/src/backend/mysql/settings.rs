@@ -9,6 +9,7 @@ use crate::config::Config;
 
 pub(super) struct Settings {
     pub(super) driver: Opts,
+    pub(super) address: String,
     pub(super) lease: Duration,
     connect_timeout: Duration,
 }
@@ -40,7 +41,12 @@ impl Settings {
             .max_allowed_packet(Some(16 << 20))
             .wait_timeout(Some(0));
         let driver = with_tls(driver, config)?.into();
-        Ok(Self { driver, lease: config.lease, connect_timeout: config.connect_timeout })
+        Ok(Self {
+            driver,
+            address: config.address(),
+            lease: config.lease,
+            connect_timeout: config.connect_timeout,
+        })
     }
 
     pub(super) fn call_patience(&self) -> Patience {

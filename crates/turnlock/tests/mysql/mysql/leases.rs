@@ -1,7 +1,7 @@
 //! Leases against slow transactions, which the tests play by holding row locks themselves.
 
 use mysql_async::prelude::Queryable;
-use testbed::{Proxy, eventually};
+use testbed::{Direction, Proxy, eventually};
 use turnlock::LossReason;
 
 use super::support::*;
@@ -42,6 +42,31 @@ async fn a_lease_starts_after_the_wait_for_the_counter() {
     let _held = soon(waiter).await.unwrap().unwrap();
     let start = database.sql("SELECT expires_at - INTERVAL 1 HOUR FROM turnlock_entries");
     assert!(start > blocked_until, "{start} is not after {blocked_until}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_entry_that_a_heartbeat_missed_catches_up_before_its_grant() {
+    let database = Database::new();
+    let proxy = Proxy::to(database.server.addr());
+    let client = connect(&(database.url_as("root", proxy.addr()) + "?lease=18s")).await;
+    // The lock on the gap holds the insert up after it has computed its lease.
+    let mut rival = database.begin("SELECT * FROM turnlock_entries FOR UPDATE").await;
+    let waiter = wait_for(&client, "a");
+    database.await_statement("INSERT INTO turnlock_entries");
+    let blocked_since = database.sql("SELECT UTC_TIMESTAMP(6)");
+    proxy.record();
+    eventually("a heartbeat", || {
+        String::from_utf8_lossy(&proxy.recorded(Direction::ToServer))
+            .contains("UPDATE turnlock_entries FORCE")
+    });
+    let renewing =
+        "SELECT 1 FROM information_schema.processlist WHERE db = DATABASE() AND info LIKE 'UPDATE%'";
+    eventually("its end", || database.sql(renewing).is_empty());
+
+    rival.query_drop("COMMIT").await.unwrap();
+    let _held = soon(waiter).await.unwrap().unwrap();
+    let start = database.sql("SELECT expires_at - INTERVAL 18 SECOND FROM turnlock_entries");
+    assert!(start > blocked_since, "{start} is not after {blocked_since}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
