@@ -157,11 +157,10 @@ impl Dialer {
     }
 
     async fn connect(&self, connector: Connector, host: &Host) -> Result<(Connection, Driver), Error> {
-        let address = self.address(host);
-        let peers = timeout(self.connect_timeout, lookup_host((host.name.as_str(), host.port)));
-        let peers: Vec<_> = peers.await.ok().and_then(Result::ok).ok_or(Error::NoHosts)?.collect();
-        let opened = Connection::open(connector, &address, host).await?;
-        nodelay::set_for(&peers);
+        let opened = Connection::open(connector, &self.address(host), host).await?;
+        if let Ok(Ok(peers)) = timeout(SUSPICION, lookup_host((host.name.as_str(), host.port))).await {
+            nodelay::set_for(&peers.collect::<Vec<_>>());
+        }
         Ok(opened)
     }
 

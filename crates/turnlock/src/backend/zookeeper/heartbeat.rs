@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use futures_util::future::join;
 use zookeeper_client::Error;
 
 use super::node::Node;
@@ -17,7 +18,7 @@ pub(super) async fn beat(
     let connection = session.link.connection().await?;
     let listing = async { connection.client.list_ephemerals("/").await };
     // In this order, so that the listing is at least as new as the write.
-    let (committed, paths) = tokio::join!(biased; connection.reach_quorum(), listing);
+    let (committed, paths) = join(connection.reach_quorum(), listing).await;
     committed?;
     let paths = paths.map_err(|error| connection.fault(error, "read", "/"))?;
 

@@ -24,6 +24,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use zookeeper_client::Acls;
 
+use self::connection::{Connection, Driver};
 use self::dial::Dialer;
 use self::layout::Layout;
 use self::link::Link;
@@ -31,6 +32,9 @@ use self::session::ZkSession;
 use super::{Backend, Fault, Session};
 use crate::config::Config;
 use crate::name::Name;
+
+/// A server that has just given a session and then falters is likely to give another.
+const PREPARE_TRIES: usize = 5;
 
 pub(super) fn backend(config: &Config) -> Result<Arc<dyn Backend>, Fault> {
     Ok(Arc::new(ZooKeeper::new(config)?))
@@ -45,8 +49,7 @@ pub(crate) fn acls(config: &Config) -> Acls<'static> {
 #[cfg(feature = "__cli")]
 pub(crate) async fn plain_client(config: &Config) -> Result<zookeeper_client::Client, Fault> {
     let backend = ZooKeeper::new(config)?;
-    let (connection, driver) = backend.dialer.open().await?;
-    let driver = driver.alongside(backend.prepare(&connection)).await?;
+    let (connection, driver) = backend.connect().await?;
     drop(driver);
     let client = backend.dialer.hand_over(connection.client.session()).await?;
     client.chroot(backend.layout.chroot()).map_err(|_| layout::bad_chroot())
@@ -64,8 +67,19 @@ impl ZooKeeper {
         Ok(Self { dialer: Arc::new(Dialer::new(config)?), layout, acls: acls(config) })
     }
 
+    async fn connect(&self) -> Result<(Connection, Driver), Fault> {
+        let mut tries = 1..PREPARE_TRIES;
+        loop {
+            let (connection, driver) = self.dialer.open().await?;
+            match driver.alongside(self.prepare(&connection)).await {
+                Err(Fault::Unreachable(_) | Fault::Expired) if tries.next().is_some() => {}
+                outcome => return Ok((connection, outcome?)),
+            }
+        }
+    }
+
     /// Checks that the server is new enough, and that the chroot exists.
-    async fn prepare(&self, connection: &connection::Connection) -> Result<(), Fault> {
+    async fn prepare(&self, connection: &Connection) -> Result<(), Fault> {
         let recent_request = connection.client.list_ephemerals("/");
         let chroot = parents::ensure_chroot(connection, self.layout.chroot(), self.acls);
         let (recent_request, chroot) = tokio::join!(recent_request, chroot);
@@ -84,7 +98,7 @@ impl Backend for ZooKeeper {
     }
 
     async fn open(&self) -> Result<Arc<dyn Session>, Fault> {
-        let (connection, driver) = self.dialer.open().await?;
+        let (connection, driver) = self.connect().await?;
         let (asked, granted) = (self.dialer.lease(), connection.client.session_timeout());
         if granted > asked {
             // A server's least lease is two ticks by default, and a relayed heartbeat needs three.
@@ -94,8 +108,54 @@ impl Backend for ZooKeeper {
                 granted * 3 / 2
             )));
         }
-        let driver = driver.alongside(self.prepare(&connection)).await?;
         let link = Link::start(self.dialer.clone(), connection, driver);
         Ok(Arc::new(ZkSession::new(link, self.layout.clone(), self.acls)))
+    }
+}
+
+/// What the public API cannot bring about.
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use testbed::{Kind, PATIENCE, Server, unique};
+
+    use super::*;
+    use crate::backend::{Depth, EntryId, Health, Record};
+    use crate::mode::Mode;
+
+    fn backend() -> ZooKeeper {
+        ZooKeeper::new(&Config::from_url(&Server::shared(Kind::ZooKeeper).url()).unwrap()).unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_heartbeat_removes_a_node_that_has_no_place() {
+        let session = backend().open().await.unwrap();
+        let name = Name::new(&unique("orphan")).unwrap();
+        let ids = [(); 2].map(|()| EntryId(uuid::Uuid::new_v4()));
+        let record = Record::new(Mode::Exclusive, "".into(), session.terms().lease);
+        let [mut orphan, mut kept] = ids.map(|id| session.clone().place(name.clone(), id, record.clone()));
+        orphan.add(Depth::All).await.unwrap();
+        kept.add(Depth::All).await.unwrap();
+        drop(orphan);
+
+        let reports = session.heartbeat(&ids.map(|id| (name.clone(), id))).await.unwrap();
+        assert_eq!(reports, [(ids[0], Health::Gone)]);
+        let left = session.inspect(&name, None).await.unwrap();
+        assert!(matches!(&left[..], [entry] if entry.key.contains(&ids[1].to_string())), "{left:?}");
+    }
+
+    #[tokio::test]
+    async fn a_parent_whose_entry_never_came_is_reaped() {
+        let (connection, mut driver) = backend().connect().await.unwrap();
+        tokio::spawn(async move { driver.run().await });
+        let (client, path) = (&connection.client, format!("/{}", unique("childless")));
+        assert_eq!(parents::create(client, &[&path], Acls::anyone_all()).await, None);
+        let reaped = async {
+            while client.check_stat(&path).await.unwrap().is_some() {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        tokio::time::timeout(PATIENCE, reaped).await.unwrap();
     }
 }

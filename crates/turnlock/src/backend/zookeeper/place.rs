@@ -132,8 +132,9 @@ impl ZkPlace {
             Ok(if watchers.evicted().await? { News::Evicted } else { news })
         }
         .await;
-        if matches!(news, Ok(News::Evicted) | Err(_)) {
-            self.watchers = None;
+        match news {
+            Ok(News::Evicted) | Err(_) => self.watchers = None,
+            Ok(_) => self.session.parents.saw(&self.path),
         }
         news
     }
