@@ -86,7 +86,7 @@ async fn blocking_code_has_every_kind_of_lock(site: &Site) {
 }
 
 async fn blocking_calls_work_inside_a_runtime(site: &Site) {
-    let guard = blocking::connect(&site.url(LONG_LEASE)).unwrap().lock("a").wait().unwrap();
+    let guard = blocking::connect(site.url(LONG_LEASE)).unwrap().lock("a").wait().unwrap();
     assert_eq!(site.queue("a").await, (1, 0));
     drop(guard);
     site.until_queue("a", 0, 0).await;

@@ -91,7 +91,7 @@ fn a_reconnect_to_redis_is_traced_and_its_password_is_shown_nowhere() {
         let mistakes =
             [("hunter2", "hunter2x"), ("redis:", "red:"), ("redis://", ""), ("@", "/@"), ("@", "")];
         for (right, wrong) in mistakes {
-            let builder = Client::builder(&url.replace(right, wrong));
+            let builder = Client::builder(url.replace(right, wrong));
             shown += &format!("{builder:?}");
             let error = builder.connect().await.unwrap_err();
             shown += &format!("{error} {error:?}");

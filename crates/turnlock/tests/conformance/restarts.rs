@@ -25,8 +25,6 @@ async fn a_restart_within_the_lease_loses_no_lock(site: &Site) {
 
 async fn clients_recover_from_a_long_stop_and_from_lost_data(site: &Site) {
     let lease = 2 * site.short_lease();
-    // A server that has just started is slow with its first requests.
-    site.client().await.lock("a").await.unwrap().release().await.unwrap();
     let (holder, other) = (site.client_with_lease(lease).await, site.client_with_lease(lease).await);
     let guard = holder.lock("a").await.unwrap();
     let waiter = site.enqueue("a", other.lock("a")).await;

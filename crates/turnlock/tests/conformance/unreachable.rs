@@ -39,7 +39,7 @@ async fn connecting_to_another_kind_of_server_fails(site: &Site) {
 
 async fn assert_calls_are_unreachable(site: &Site, cut: fn(&Proxy)) {
     let proxy = Proxy::to(site.server().addr());
-    let builder = Client::builder(&site.url_at(proxy.addr(), LONG_LEASE));
+    let builder = Client::builder(site.url_at(proxy.addr(), LONG_LEASE));
     let client = builder.connect_timeout(site.short_lease()).connect().await.unwrap();
     let _guard = site.client().await.lock("held").await.unwrap();
     cut(&proxy);
