@@ -1,5 +1,6 @@
 //! Round trips, messages and connections.
 
+use futures_util::future::try_join_all;
 use testbed::{Proxy, Server};
 use turnlock::{Client, Guard, Request};
 
@@ -87,11 +88,11 @@ async fn a_client_that_waits_on_1000_names_has_one_connection() {
     let proxy = Proxy::to(server.addr());
     let (holder, waiter) = (connect(&server.url(), LONG).await, connect(&server.url_via(&proxy), LONG).await);
     let names: Vec<_> = (0..1000).map(|index| index.to_string()).collect();
-    let guards = holder.lock_all(&names).await.unwrap();
+    let guards = try_join_all(names.iter().map(|name| holder.lock(name).into_future())).await.unwrap();
     let waits: Vec<_> = names.iter().map(|name| tokio::spawn(waiter.lock(name).into_future())).collect();
     until(async || calls(&server, "hset") >= 2000).await;
 
-    guards.release().await.unwrap();
+    drop(guards);
     for wait in waits {
         drop(soon(wait).await.unwrap().unwrap());
     }
