@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 use zookeeper_client::{Client, Connector, Error, StateWatcher};
 
 use crate::backend::Fault;
@@ -18,9 +18,13 @@ use crate::config::Host;
 /// What a server with `localSessionsEnabled` answers to an ephemeral create, unless it upgrades sessions.
 const EPHEMERAL_ON_LOCAL_SESSION: i32 = -120;
 
+/// How many adds and removals may be under way. Enough to fill the server's batches.
+const WRITES: usize = 128;
+
 pub(super) struct Connection {
     pub(super) client: Client,
     pub(super) host: Host,
+    writes: Semaphore,
     end: Arc<End>,
 }
 
@@ -65,7 +69,13 @@ impl Connection {
         let task = catcher.0.lock().take().ok_or(Error::ClientClosed)?;
         let end = Arc::<End>::default();
         let driver = Driver { task: task.future.into(), states: client.state_watcher(), end: end.clone() };
-        Ok((Self { client, host: host.clone(), end }, driver))
+        Ok((Self { client, host: host.clone(), writes: Semaphore::new(WRITES), end }, driver))
+    }
+
+    /// A server answers in order, so a heartbeat would wait behind a whole burst of adds or removals.
+    pub(super) async fn turn_to_write(&self) -> Result<SemaphorePermit<'_>, Fault> {
+        let turn = self.writes.acquire().await.ok();
+        turn.filter(|_| !self.is_lost()).ok_or_else(|| self.abandon())
     }
 
     pub(super) fn is_lost(&self) -> bool {

@@ -144,6 +144,7 @@ impl ZkPlace {
 impl Place for ZkPlace {
     async fn add(&mut self, depth: Depth) -> Result<News, Fault> {
         let connection = self.session.link.connection().await?;
+        let _turn = connection.turn_to_write().await?;
         self.settle(&connection).await?;
         match self.state {
             State::Created { .. } => self.look(None, depth).await,
@@ -164,6 +165,7 @@ impl Place for ZkPlace {
             return Ok(());
         }
         let connection = self.session.link.connection().await?;
+        let _turn = connection.turn_to_write().await?;
         self.settle(&connection).await?;
         if let State::Created { name, .. } = &self.state {
             self.session.delete(&connection, &child(&self.path, name)).await?;
