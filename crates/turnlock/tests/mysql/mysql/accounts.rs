@@ -56,7 +56,7 @@ async fn a_password_may_have_any_character_and_is_never_shown() {
     // On MySQL the first login exchanges an RSA key, and later ones meet the server's cache.
     let encoded = utf8_percent_encode(password, NON_ALPHANUMERIC);
     hand_over(&database.url_as(&format!("{user}:{encoded}"), addr), "a").await;
-    Client::builder(&database.url_as(user, addr)).password(password).connect().await.unwrap();
+    Client::builder(database.url_as(user, addr)).password(password).connect().await.unwrap();
 
     let message = refusal(&database.url_as(&format!("{user}:{encoded}x"), addr)).await;
     assert_mentions(&message, "check the user, the password");
