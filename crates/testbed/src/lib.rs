@@ -5,6 +5,7 @@
 #[cfg(feature = "certs")]
 mod certs;
 mod ensemble;
+pub mod history;
 mod kind;
 pub mod paths;
 pub mod peers;
