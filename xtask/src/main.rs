@@ -1,6 +1,7 @@
 //! Project chores, run as `cargo xtask`.
 
 mod cargo;
+mod drill;
 mod packages;
 mod servers;
 mod test;
@@ -17,12 +18,15 @@ enum Chore {
     Test(test::Args),
     /// Run ZooKeeper, MariaDB and Redis on loopback, in the background
     Servers(servers::Args),
+    /// Run clients against real servers under injected faults, and check the promises
+    Drill(drill::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Chore::parse() {
         Chore::Test(args) => test::run(args),
         Chore::Servers(args) => servers::run(args),
+        Chore::Drill(args) => drill::run(args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("xtask: {error:#}");

@@ -1,0 +1,116 @@
+//! The worker processes, each behind proxies of its own.
+
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Write};
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::{env, mem};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use testbed::history::What;
+use testbed::{Process, Proxy};
+
+use crate::board::Board;
+use crate::clock::Clock;
+use crate::wire::Order;
+
+pub(crate) const SEATS: u32 = 5;
+
+/// A place for one worker. Client `n` sits in seat `n % SEATS`.
+#[derive(Debug)]
+pub(crate) struct Seat {
+    /// One for each server.
+    pub(crate) proxies: Vec<Proxy>,
+    pub(crate) worker: Worker,
+    url: String,
+    seed: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Worker {
+    pub(crate) client: u32,
+    pub(crate) process: Process,
+    orders: Arc<Mutex<PipeWriter>>,
+    dismissed: Arc<AtomicBool>,
+    listener: Option<JoinHandle<()>>,
+}
+
+/// What the supervisor's threads share.
+#[derive(Clone, Debug)]
+pub(crate) struct Desk {
+    pub(crate) clock: Clock,
+    pub(crate) board: Arc<Mutex<Board>>,
+}
+
+impl Seat {
+    pub(crate) fn new(desk: &Desk, index: u32, proxies: Vec<Proxy>, url: String, seed: u64) -> Result<Self> {
+        Ok(Seat { worker: Worker::start(desk, &url, index, seed)?, proxies, url, seed })
+    }
+
+    pub(crate) fn replace_worker(&mut self, desk: &Desk) -> Result<()> {
+        self.worker = Worker::start(desk, &self.url, self.worker.client + SEATS, self.seed)?;
+        Ok(())
+    }
+}
+
+impl Worker {
+    fn start(desk: &Desk, url: &str, client: u32, seed: u64) -> Result<Self> {
+        let ((stdin, orders), (events, stdout)) = (io::pipe()?, io::pipe()?);
+        let numbers = [client.into(), desk.clock.epoch, seed.wrapping_add(client.into())];
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["worker", url]).args(numbers.map(|number| number.to_string()));
+        let process = Process::spawn_as_is(command.stdin(stdin).stdout(stdout));
+
+        let (orders, dismissed) = (Arc::new(Mutex::new(orders)), Arc::new(AtomicBool::new(false)));
+        let listener = thread::spawn({
+            let (desk, orders, dismissed) = (desk.clone(), orders.clone(), dismissed.clone());
+            move || {
+                listen(&desk, client, events, &orders);
+                if !dismissed.load(Ordering::SeqCst) {
+                    let mut board = desk.board.lock();
+                    board.record(desk.clock.now(), Some(client), What::Crashed);
+                    board.forget(client);
+                }
+            }
+        });
+        Ok(Worker { client, process, orders, dismissed, listener: Some(listener) })
+    }
+
+    pub(crate) fn drain(&self) {
+        send(&self.orders, &Order::Drain);
+    }
+
+    /// Kills it, and returns once all that it said is on the board.
+    pub(crate) fn kill(&mut self) {
+        self.dismissed.store(true, Ordering::SeqCst);
+        self.process.kill();
+        if let Some(listener) = mem::take(&mut self.listener) {
+            listener.join().expect("a worker prints only events");
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+fn listen(desk: &Desk, client: u32, events: PipeReader, orders: &Mutex<PipeWriter>) {
+    for line in BufReader::new(events).lines().map_while(Result::ok) {
+        let event = serde_json::from_str(&line).unwrap_or_else(|error| panic!("{line:?}: {error}"));
+        let reply = desk.board.lock().hear(desk.clock.now(), client, &line, event);
+        if let Some(reply) = reply {
+            send(orders, &Order::Reply(reply));
+        }
+    }
+}
+
+/// A worker has at most a reply a task outstanding, so a frozen one's pipe never fills.
+fn send(orders: &Mutex<PipeWriter>, order: &Order) {
+    let line = serde_json::to_string(order).expect("an order is plain data") + "\n";
+    // A killed worker needs no answer.
+    let _ = orders.lock().write_all(line.as_bytes());
+}

@@ -1,0 +1,97 @@
+//! The kinds of fault, and the seeded order in which they come.
+
+use std::fmt;
+
+use clap::ValueEnum;
+use fastrand::Rng;
+
+use crate::site::Backend;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub(crate) enum Kind {
+    KillHolder,
+    KillWaiter,
+    FreezeHolder,
+    FreezeWaiter,
+    Break,
+    Silence,
+    SilenceToServer,
+    SilenceToClient,
+    Reset,
+    Delay,
+    LoseReply,
+    CutRequest,
+    RestartServer,
+    KillServer,
+    LoseData,
+    KillLeader,
+    IsolateLeader,
+    IsolateFollower,
+    LoseQuorum,
+}
+
+impl Kind {
+    /// The kinds that apply to `backend`, and are among `only` unless that is empty.
+    pub(crate) fn selection(backend: Backend, only: &[Kind]) -> Vec<Kind> {
+        let wanted = |kind: &Kind| kind.applies_to(backend) && (only.is_empty() || only.contains(kind));
+        Kind::value_variants().iter().copied().filter(wanted).collect()
+    }
+
+    pub(crate) fn applies_to(self, backend: Backend) -> bool {
+        use Kind::*;
+        match self {
+            KillHolder | KillWaiter | FreezeHolder | FreezeWaiter | Break => true,
+            LoseData => backend == Backend::Redis,
+            KillLeader | IsolateLeader | IsolateFollower | LoseQuorum => backend == Backend::Zookeeper,
+            KillServer => matches!(backend, Backend::Mysql | Backend::Redis),
+            _ => backend != Backend::Local,
+        }
+    }
+
+    pub(crate) fn hits_server(self) -> bool {
+        self >= Kind::RestartServer
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().expect("none is hidden").get_name())
+    }
+}
+
+/// Deals faults from a deck with one of each kind, which is shuffled again when it runs out.
+#[derive(Debug)]
+pub(crate) struct Schedule {
+    kinds: Vec<Kind>,
+    deck: Vec<Kind>,
+    rng: Rng,
+}
+
+impl Schedule {
+    pub(crate) fn new(kinds: Vec<Kind>, seed: u64) -> Self {
+        Schedule { kinds, deck: Vec::new(), rng: Rng::with_seed(seed) }
+    }
+
+    /// Up to `most` faults to inject together, each with the seed of its details. One at most hits the server.
+    pub(crate) fn round(&mut self, most: usize) -> Vec<(Kind, Rng)> {
+        let size = [1, 2, 3, 3][self.rng.usize(..4)].min(most);
+        let mut round: Vec<(Kind, Rng)> = Vec::new();
+        while round.len() < size {
+            if self.deck.is_empty() {
+                self.deck = self.kinds.clone();
+                self.rng.shuffle(&mut self.deck);
+            }
+            let server_hit = round.iter().any(|(kind, _)| kind.hits_server());
+            let Some(next) = self.deck.iter().rposition(|kind| !(server_hit && kind.hits_server())) else {
+                break;
+            };
+            round.push((self.deck.remove(next), self.rng.fork()));
+        }
+        round
+    }
+
+    /// A fault that missed comes again.
+    pub(crate) fn put_back(&mut self, kind: Kind) {
+        self.deck.push(kind);
+    }
+}

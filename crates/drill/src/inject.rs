@@ -1,0 +1,267 @@
+//! Aims one fault at a holder or a waiter, injects it, and ends it.
+
+use std::thread::sleep;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+use testbed::history::{Effect, Micros, Terms, What};
+use testbed::{Direction, Ensemble, Proxy, Server};
+
+use crate::board::Holder;
+use crate::clock::micros;
+use crate::crew::{Desk, Seat};
+use crate::fault::Kind;
+use crate::site::Site;
+use crate::wire::{CATALOG, LEDGER, POOL};
+
+const POLL: Duration = Duration::from_millis(3);
+
+/// All that faults act on, but for the workers.
+#[derive(Debug)]
+pub(crate) struct Stage {
+    pub(crate) desk: Desk,
+    pub(crate) site: Site,
+    pub(crate) terms: Terms,
+    /// The supervisor's own client, which no proxy disturbs.
+    pub(crate) client: turnlock::Client,
+}
+
+struct Injection<'a> {
+    stage: &'a Stage,
+    seat: &'a mut Seat,
+    client: u32,
+    rng: Rng,
+    /// `None` if the fault is aimed at a waiter.
+    holder: Option<Holder>,
+    /// When to end the fault.
+    end: Micros,
+    hit: bool,
+}
+
+/// Returns whether the fault took effect: on a waiter behind a holder, or on a holder with a waiter behind.
+pub(crate) fn inject(stage: &Stage, seat: &mut Seat, kind: Kind, mut rng: Rng) -> Result<bool> {
+    let Desk { clock, board } = &stage.desk;
+    let (client, lease) = (seat.worker.client, stage.terms.lease);
+    let length = lease * length_in_percent(kind, &mut rng) / 100;
+    let at_holder = match kind {
+        Kind::KillWaiter | Kind::FreezeWaiter | Kind::LoseReply | Kind::CutRequest => false,
+        Kind::Silence | Kind::SilenceToServer | Kind::SilenceToClient | Kind::Reset | Kind::Delay => {
+            rng.u32(..3) > 0
+        }
+        _ => true,
+    };
+    if at_holder {
+        // A frozen holder's work ends in its sleep. Any other must live through the fault, or be told.
+        let work = if kind == Kind::FreezeHolder { length * 3 / 4 } else { length.max(lease * 3 / 4) };
+        board.lock().pin(client, work);
+    }
+    let mut injection = Injection { stage, seat, client, rng, holder: None, end: 0, hit: false };
+    let aimed = stage.within(4 * lease, || {
+        injection.holder = board.lock().pinned(client);
+        injection.holder.is_some() == at_holder && injection.is_on_target()
+    });
+    board.lock().unpin(client);
+    if !aimed {
+        return Ok(false);
+    }
+
+    let began = clock.now();
+    injection.end = began + length;
+    let Some(effect) = injection.carry_out(kind)? else { return Ok(false) };
+    let Injection { hit, .. } = injection;
+    let fault = What::Fault { until: clock.now(), kind: kind.to_string(), effect, missed: !hit };
+    board.lock().record(began, Some(client), fault);
+    if effect == Effect::Kill {
+        board.lock().forget(client);
+        seat.replace_worker(&stage.desk)?;
+    }
+    Ok(hit)
+}
+
+/// Of the lease. Some are too short to cost a lock, some end near a deadline, and most outlast the lease.
+fn length_in_percent(kind: Kind, rng: &mut Rng) -> u64 {
+    match kind {
+        Kind::KillHolder | Kind::KillWaiter | Kind::Reset | Kind::LoseReply | Kind::Break => 100,
+        Kind::RestartServer | Kind::KillServer | Kind::KillLeader | Kind::LoseQuorum => rng.u64(0..120),
+        // Short, or no holder would be left to overlap with the next.
+        Kind::LoseData => rng.u64(0..40),
+        Kind::IsolateLeader | Kind::IsolateFollower => rng.u64(100..200),
+        _ => match rng.u32(..6) {
+            0 => rng.u64(5..15),
+            1 => rng.u64(40..110),
+            _ => rng.u64(130..170),
+        },
+    }
+}
+
+impl Stage {
+    /// Whether `condition` came to hold within `limit`.
+    pub(crate) fn within(&self, limit: Micros, mut condition: impl FnMut() -> bool) -> bool {
+        let began = self.desk.clock.now();
+        while !condition() {
+            let waited = self.desk.clock.now() - began;
+            if waited > limit {
+                return false;
+            }
+            sleep(Duration::from_micros(waited / 20).clamp(POLL, 10 * POLL));
+        }
+        true
+    }
+}
+
+impl Injection<'_> {
+    fn is_on_target(&self) -> bool {
+        let board = self.stage.desk.board.lock();
+        match &self.holder {
+            Some(holder) => board.is_held_and_awaited(self.client, holder.request),
+            None => board.is_waiting(self.client),
+        }
+    }
+
+    /// Call it once the fault is in force.
+    fn note_hit(&mut self) {
+        self.hit = self.is_on_target();
+    }
+
+    fn last(&self) {
+        self.stage.desk.clock.sleep_until(self.end);
+    }
+
+    /// `None` if nothing was done.
+    fn carry_out(&mut self, kind: Kind) -> Result<Option<Effect>> {
+        if kind.hits_server() {
+            return Ok(match &self.stage.site {
+                Site::Ensemble(ensemble) => self.hit_ensemble(ensemble, kind),
+                site => Some(self.hit_server(&site.servers()[0], kind)?),
+            });
+        }
+        Ok(Some(match kind {
+            Kind::KillHolder | Kind::KillWaiter => {
+                self.seat.worker.kill();
+                self.note_hit();
+                Effect::Kill
+            }
+            Kind::FreezeHolder | Kind::FreezeWaiter => {
+                self.seat.worker.process.freeze();
+                self.note_hit();
+                // Locally nothing else takes a lock from a frozen holder. A break lasts a lease.
+                let long = self.end > self.stage.desk.clock.now() + self.stage.terms.lease;
+                if long && (!self.stage.terms.expires || self.rng.u32(..4) == 0) {
+                    self.break_holder()?;
+                }
+                self.last();
+                self.seat.worker.process.thaw();
+                Effect::Freeze
+            }
+            Kind::Break => {
+                self.note_hit();
+                self.hit &= self.break_holder()?;
+                Effect::Break
+            }
+            _ => self.hit_network(kind),
+        }))
+    }
+
+    fn break_holder(&self) -> Result<bool> {
+        let Some(Holder { name, token, .. }) = &self.holder else { return Ok(false) };
+        let breaking = self.stage.client.break_lock(name, token.to_string().parse()?);
+        // Another fault may have taken the server away.
+        Ok(pollster::block_on(breaking.into_future()).unwrap_or(false))
+    }
+
+    fn hit_network(&mut self, kind: Kind) -> Effect {
+        let lease = self.stage.terms.lease;
+        let direction = match kind {
+            Kind::Silence => Direction::Both,
+            Kind::SilenceToServer => Direction::ToServer,
+            Kind::SilenceToClient => Direction::ToClient,
+            _ => [Direction::Both, Direction::ToServer, Direction::ToClient][self.rng.usize(..3)],
+        };
+        let delay = Duration::from_micros(self.rng.u64(lease / 50..lease / 3));
+        // Adds, reads and removals all carry the name.
+        let needle = [LEDGER, CATALOG, POOL][self.rng.usize(..3)].as_bytes();
+        let proxies = &self.seat.proxies;
+        let connected = proxies.iter().any(|proxy| proxy.connections() > 0);
+        let mut triggers = Vec::new();
+        for proxy in proxies {
+            match kind {
+                Kind::Reset => proxy.reset(),
+                Kind::Delay => proxy.delay(direction, delay),
+                Kind::LoseReply => triggers.push(proxy.lose_reply_to(needle)),
+                Kind::CutRequest => triggers.push(proxy.cut_before(needle)),
+                _ => proxy.silence(direction),
+            }
+        }
+        let sprung = || triggers.is_empty() || triggers.iter().any(|trigger| trigger.fired());
+        self.hit = connected && self.is_on_target() && self.stage.within(2 * lease, sprung);
+        if kind == Kind::CutRequest && self.hit {
+            proxies.iter().for_each(Proxy::refuse);
+        }
+        if !matches!(kind, Kind::Reset | Kind::LoseReply) {
+            self.last();
+        }
+        // A partition ends with its bytes delivered late, or with its connections gone.
+        if kind != Kind::Reset && self.rng.u32(..4) == 0 {
+            proxies.iter().for_each(Proxy::reset);
+        }
+        proxies.iter().for_each(Proxy::restore);
+        if matches!(kind, Kind::Silence | Kind::SilenceToServer) { Effect::Mute } else { Effect::Hinder }
+    }
+
+    fn hit_server(&mut self, server: &Server, kind: Kind) -> Result<Effect> {
+        self.note_hit();
+        if kind == Kind::RestartServer {
+            server.stop()
+        } else {
+            server.kill()
+        }
+        let mut effect = Effect::Outage;
+        if kind == Kind::LoseData {
+            server.wipe();
+            // A ticket is the server's time in microseconds.
+            let ticket = micros(SystemTime::UNIX_EPOCH.elapsed().context("the clock is before 1970")?);
+            effect = Effect::DataLoss(i64::try_from(ticket << 8)?);
+        }
+        self.last();
+        server.resume();
+        Ok(effect)
+    }
+
+    fn hit_ensemble(&mut self, ensemble: &Ensemble, kind: Kind) -> Option<Effect> {
+        let (nodes, leader) = (ensemble.nodes(), ensemble.leader()?);
+        let follower = (leader + self.rng.usize(1..nodes.len())) % nodes.len();
+        let serving = self.seat.proxies.iter().position(|proxy| proxy.connections() > 0)?;
+        let (isolated, down) = match kind {
+            Kind::IsolateLeader => (Some(leader), vec![]),
+            Kind::IsolateFollower => (Some(Some(serving).filter(|node| *node != leader)?), vec![]),
+            Kind::KillLeader => (None, vec![leader]),
+            Kind::LoseQuorum => {
+                let spared = if self.rng.bool() { leader } else { follower };
+                (None, (0..nodes.len()).filter(|node| *node != spared).collect())
+            }
+            _ => (None, (0..nodes.len()).collect()),
+        };
+        self.note_hit();
+        isolated.inspect(|node| ensemble.isolate(*node));
+        down.iter().for_each(|node| nodes[*node].kill());
+        self.last();
+        ensemble.heal();
+        std::thread::scope(|scope| {
+            for node in down {
+                scope.spawn(move || nodes[node].resume());
+            }
+        });
+        ensemble.wait_for_quorum();
+        Some(Effect::Outage)
+    }
+}
+
+/// Whether the seat's client is connected where `kind` matters most: to the ZooKeeper node that it cuts off.
+pub(crate) fn suits(site: &Site, seat: &Seat, kind: Kind) -> bool {
+    let (Site::Ensemble(ensemble), Kind::IsolateLeader | Kind::IsolateFollower) = (site, kind) else {
+        return true;
+    };
+    let on_leader = ensemble.leader().is_some_and(|leader| seat.proxies[leader].connections() > 0);
+    on_leader == (kind == Kind::IsolateLeader)
+}

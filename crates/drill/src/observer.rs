@@ -1,0 +1,60 @@
+//! Watches the server's queues, and measures stalls of the server and of the machine.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::sleep;
+use std::time::Duration;
+
+use testbed::history::{Micros, What};
+use turnlock::{Entry, Status};
+
+use crate::clock::PULSE;
+use crate::crew::Desk;
+use crate::inject::Stage;
+use crate::wire;
+
+const PAUSE: Duration = Duration::from_millis(200);
+/// A reading of all queues that takes longer than this shows a stall.
+const SLOW: Micros = 100_000;
+
+pub(crate) fn watch_queues(stage: &Stage, over: &AtomicBool) {
+    let Desk { clock, board } = &stage.desk;
+    while !over.load(Ordering::SeqCst) {
+        let began = clock.now();
+        let statuses = pollster::block_on(stage.client.list(""));
+        let until = clock.now();
+        let mut board = board.lock();
+        if until > began + SLOW {
+            board.record(began, None, What::Stall { until });
+        }
+        for status in statuses.unwrap_or_default() {
+            let holders = status.holders().iter().map(|entry| (entry, true));
+            for (entry, holds) in holders.chain(status.waiters().iter().map(|entry| (entry, false))) {
+                match sighting(&status, entry, holds, until) {
+                    Some((client, seen)) => board.record(began, Some(client), seen),
+                    None => board.record(began, None, What::Leftover { what: format!("{entry:?}") }),
+                }
+            }
+        }
+        drop(board);
+        sleep(PAUSE);
+    }
+}
+
+/// `None` for an entry that no worker made.
+fn sighting(status: &Status, entry: &Entry, holds: bool, until: Micros) -> Option<(u32, What)> {
+    let (client, request) = wire::parse_label(entry.label()?)?;
+    let (name, ticket) = (status.name().to_owned(), i64::from(entry.token()?) >> 8);
+    Some((client, What::Seen { until, name, ticket, mode: wire::mode(entry.mode()), request, holds }))
+}
+
+pub(crate) fn watch_machine(Desk { clock, board }: &Desk, over: &AtomicBool) {
+    let mut last = clock.now();
+    while !over.load(Ordering::SeqCst) {
+        sleep(PULSE);
+        // The board is taken at every pulse, since workers wait while it is busy.
+        let mut board = board.lock();
+        if let Some((from, until)) = clock.stall_since(&mut last) {
+            board.record(from, None, What::Stall { until });
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The servers of one backend, and what they store.
+
+use std::path::Path;
+use std::time::Duration;
+use std::{fmt, fs};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use tempfile::TempDir;
+use testbed::{Ensemble, Kind, Proxy, Server};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Backend {
+    Zookeeper,
+    #[value(alias = "mariadb")]
+    Mysql,
+    Redis,
+    Local,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().expect("none is hidden").get_name())
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Site {
+    Ensemble(Ensemble),
+    Server(Box<Server>),
+    Directory(TempDir),
+}
+
+impl Site {
+    pub(crate) fn start(backend: Backend, out: &Path) -> Result<Self> {
+        Ok(match backend {
+            // In ticks of 100 ms. With the stock limits, a partition would outlast many leases unnoticed.
+            Backend::Zookeeper => Site::Ensemble(
+                Ensemble::builder().partitionable().setting("syncLimit", 15).setting("initLimit", 40).start(),
+            ),
+            Backend::Mysql => Site::Server(Server::start(Kind::sql()).into()),
+            Backend::Redis => Site::Server(Server::start(Kind::cache()).into()),
+            Backend::Local => Site::Directory(TempDir::with_prefix_in("locks-", out.canonicalize()?)?),
+        })
+    }
+
+    pub(crate) fn servers(&self) -> &[Server] {
+        match self {
+            Site::Ensemble(ensemble) => ensemble.nodes(),
+            Site::Server(server) => std::slice::from_ref(server),
+            Site::Directory(_) => &[],
+        }
+    }
+
+    /// A URL through `proxies`, which are one for each server, or with none a direct one.
+    pub(crate) fn url(&self, proxies: &[Proxy], lease: Duration) -> String {
+        let base = match (self, proxies) {
+            (Site::Directory(directory), _) => format!("local://{}/locks", directory.path().display()),
+            (Site::Ensemble(ensemble), []) => ensemble.url(),
+            (Site::Ensemble(_), _) => {
+                let hosts: Vec<_> = proxies.iter().map(|proxy| proxy.addr().to_string()).collect();
+                format!("zk://{}", hosts.join(","))
+            }
+            (Site::Server(server), []) => server.url(),
+            (Site::Server(server), [proxy, ..]) => server.url_via(proxy),
+        };
+        format!("{base}?lease={0}ms&connect_timeout={0}ms", lease.as_millis())
+    }
+
+    /// All that is stored for any name, read without turnlock. Ticket counters are permanent.
+    pub(crate) fn stored(&self) -> Result<Vec<String>> {
+        let lines = |text: String| text.lines().filter(|line| !line.is_empty()).map(String::from).collect();
+        Ok(match self {
+            Site::Ensemble(ensemble) => znodes(ensemble)?,
+            Site::Server(server) if server.kind() == Kind::sql() => {
+                lines(server.sql("SELECT name, ticket, record FROM turnlock_entries"))
+            }
+            Site::Server(server) => {
+                let mut keys: Vec<String> = lines(server.redis(&["KEYS", "*"]));
+                keys.retain(|key| !key.starts_with("turnlock:\x1fticket:"));
+                keys
+            }
+            Site::Directory(directory) => {
+                let mut names = Vec::new();
+                for entry in fs::read_dir(directory.path().join("locks"))? {
+                    names.push(entry?.file_name().display().to_string());
+                }
+                names.retain(|name| name != "counter" && name != "sessions");
+                names
+            }
+        })
+    }
+}
+
+/// Every node below `/locks`.
+#[tokio::main(flavor = "current_thread")]
+async fn znodes(ensemble: &Ensemble) -> Result<Vec<String>> {
+    let client = zookeeper_client::Client::connect(ensemble.url().trim_start_matches("zk://")).await?;
+    let (mut found, mut unread) = (Vec::new(), vec!["/locks".to_owned()]);
+    while let Some(path) = unread.pop() {
+        let children = match client.list_children(&path).await {
+            Err(zookeeper_client::Error::NoNode) => continue,
+            children => children?,
+        };
+        let children = children.iter().map(|child| format!("{path}/{child}"));
+        found.extend(children.clone());
+        unread.extend(children);
+    }
+    Ok(found)
+}

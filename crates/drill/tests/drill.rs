@@ -1,0 +1,90 @@
+//! A short drill on each backend, with one fault of every kind, and the control without fencing.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+/// The history of a failed test stays there.
+fn out(test: &str) -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join("drill").join(test)
+}
+
+/// The exit code, and all that was printed.
+fn run(command: &mut Command) -> (Option<i32>, String) {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    (status.code(), String::from_utf8([stdout, stderr].concat()).unwrap())
+}
+
+fn drill(test: &str, args: &str) -> (Option<i32>, String) {
+    run(Command::new(env!("CARGO_BIN_EXE_drill")).args(args.split(' ')).arg("--out").arg(out(test)))
+}
+
+/// The summary's rows, for a drill of one backend.
+fn rows(printed: &str) -> Vec<(&str, usize)> {
+    let cells = printed.lines().filter_map(|line| line.strip_prefix('|')?.strip_suffix('|')?.split_once('|'));
+    cells.filter_map(|(title, count)| Some((title.trim(), count.trim().parse().ok()?))).collect()
+}
+
+fn figure(printed: &str, title: &str) -> usize {
+    rows(printed).into_iter().find(|row| row.0 == title).unwrap_or_else(|| panic!("no {title}:\n{printed}")).1
+}
+
+fn keeps_its_promises(backend: &str, kinds: usize) {
+    let (code, printed) = drill(backend, &format!("--backend {backend} --grants 500 --seed 1"));
+    assert_eq!(code, Some(0), "{printed}");
+    let rows = rows(&printed);
+    assert_eq!(rows[0], ("Faults that took effect", kinds), "{printed}");
+    assert!(rows[1..=kinds].iter().all(|(_, count)| *count == 1), "{printed}");
+    assert!(figure(&printed, "Grants between different clients") >= 500, "{printed}");
+    assert!(figure(&printed, "Counter updates") > 0, "{printed}");
+    let timeline = fs::read_to_string(out(backend).join(backend).join("timeline.svg")).unwrap();
+    assert!(timeline.contains("ledger"));
+}
+
+#[test]
+fn zookeeper_keeps_its_promises() {
+    keeps_its_promises("zookeeper", 17);
+}
+
+#[test]
+fn mysql_keeps_its_promises() {
+    keeps_its_promises("mysql", 14);
+}
+
+#[test]
+fn redis_keeps_its_promises() {
+    keeps_its_promises("redis", 15);
+}
+
+#[test]
+fn local_keeps_its_promises() {
+    keeps_its_promises("local", 5);
+}
+
+#[test]
+fn frozen_holders_lose_updates_without_fencing_and_none_with_it() {
+    let freezes = "--backend redis --only freeze-holder --faults 8 --grants 0 --seed 1";
+    let ((code, printed), (fenced_code, fenced)) = std::thread::scope(|scope| {
+        let unfenced = scope.spawn(|| drill("unfenced", &format!("{freezes} --no-fencing")));
+        let fenced = drill("fenced", freezes);
+        (unfenced.join().unwrap(), fenced)
+    });
+    assert_eq!(fenced_code, Some(0), "{fenced}");
+    assert!(figure(&fenced, "Stale writes refused") > 0, "{fenced}");
+
+    assert_eq!(code, Some(1), "{printed}");
+    assert!(printed.contains("VIOLATION of no lost update (redis, seed 1)"), "{printed}");
+    assert_eq!(figure(&printed, "- no lost update"), figure(&printed, "**Violations**"), "{printed}");
+
+    let history = out("unfenced").join("redis/history.jsonl");
+    let (code, again) = run(Command::new(env!("CARGO_BIN_EXE_drill")).arg("check").arg(history));
+    assert_eq!(code, Some(1), "{again}");
+    assert!(again.contains(&format!("\n{} violations in", figure(&printed, "**Violations**"))), "{again}");
+}
+
+#[test]
+fn a_fault_that_cannot_happen_on_a_backend_is_refused() {
+    let (code, printed) = drill("refused", "--backend local --only reset");
+    assert_eq!(code, Some(2), "{printed}");
+    assert!(printed.contains("no fault of --only applies to local"), "{printed}");
+}
