@@ -24,6 +24,8 @@ pub(crate) struct Board {
     pins: HashMap<u32, Pin>,
     /// Grants of a name whose last grant went to another client.
     pub(crate) handovers: usize,
+    /// The sum of the machine's and the server's stalls, which may overlap.
+    pub(crate) stalled: Micros,
 }
 
 #[derive(Debug, Default)]
@@ -45,7 +47,7 @@ struct Open {
 /// Holds are too short to aim at, so a client's next one is made to last.
 #[derive(Debug)]
 enum Pin {
-    Wanted(Micros),
+    Wanted { work: Micros, exclusive: bool },
     Caught(Holder),
 }
 
@@ -70,10 +72,14 @@ impl Board {
             last_holders: HashMap::new(),
             pins: HashMap::new(),
             handovers: 0,
+            stalled: 0,
         })
     }
 
     pub(crate) fn record(&mut self, at: Micros, client: Option<u32>, what: What) {
+        if let What::Stall { until } = what {
+            self.stalled += until - at;
+        }
         let event = Event { at, client, what };
         self.keep(&serde_json::to_string(&event).expect("an event is plain data"), event);
     }
@@ -124,7 +130,8 @@ impl Board {
             }
         }
         if let Some(pin) = self.pins.get_mut(&client).filter(|_| contended)
-            && let Pin::Wanted(work) = *pin
+            && let Pin::Wanted { work, exclusive } = *pin
+            && (open.mode == Mode::Exclusive || !exclusive)
         {
             reply.work_until = Some(now + work);
             *pin = Pin::Caught(Holder { request, name: name.clone(), token });
@@ -145,15 +152,15 @@ impl Board {
         Some(Reply { request, value: None, work_until: None })
     }
 
-    /// Makes the client's next hold last for `work`.
-    pub(crate) fn pin(&mut self, client: u32, work: Micros) {
-        self.pins.insert(client, Pin::Wanted(work));
+    /// Makes the client's next hold, or its next exclusive one, last for `work`.
+    pub(crate) fn pin(&mut self, client: u32, work: Micros, exclusive: bool) {
+        self.pins.insert(client, Pin::Wanted { work, exclusive });
     }
 
     pub(crate) fn pinned(&self, client: u32) -> Option<Holder> {
         match self.pins.get(&client)? {
             Pin::Caught(holder) => Some(holder.clone()),
-            Pin::Wanted(_) => None,
+            Pin::Wanted { .. } => None,
         }
     }
 

@@ -54,7 +54,8 @@ pub(crate) fn inject(stage: &Stage, seat: &mut Seat, kind: Kind, mut rng: Rng) -
     if at_holder {
         // A frozen holder's work ends in its sleep. Any other must live through the fault, or be told.
         let work = if kind == Kind::FreezeHolder { length * 3 / 4 } else { length.max(lease * 3 / 4) };
-        board.lock().pin(client, work);
+        // Left to chance, most would be shared holds and permits, which write nothing.
+        board.lock().pin(client, work, rng.u32(..4) > 0);
     }
     let mut injection = Injection { stage, seat, client, rng, holder: None, end: 0, hit: false };
     let aimed = stage.within(4 * lease, || {

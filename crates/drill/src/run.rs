@@ -155,8 +155,7 @@ fn recover(stage: &Stage, total: usize) -> Result<usize> {
     let mut reached = handovers();
     let goal = total.max(reached + LEAST);
     while reached < goal {
-        let patience = micros(PATIENCE) + 3 * stage.terms.lease;
-        ensure!(stage.within(patience, || handovers() > reached), "no lock passes between clients any more");
+        ensure!(patiently(stage, || handovers() > reached), "no lock passes between clients any more");
         thread::sleep(Duration::from_millis(20));
         reached = handovers();
     }
@@ -166,19 +165,32 @@ fn recover(stage: &Stage, total: usize) -> Result<usize> {
 /// Lets every request end, and records what the server stores after that while the clients are still alive.
 fn drain(stage: &Stage, seats: &[Seat]) -> Result<()> {
     let Desk { clock, board } = &stage.desk;
-    let patience = micros(PATIENCE) / 2 + 10 * stage.terms.lease;
     seats.iter().for_each(|seat| seat.worker.drain());
-    let (began, mut stored) = (clock.now(), Ok(Vec::new()));
-    while clock.now() < began + patience {
+    ensure!(patiently(stage, || board.lock().is_idle()), "some requests never ended");
+    let mut stored = Ok(Vec::new());
+    patiently(stage, || {
         thread::sleep(Duration::from_millis(250));
         stored = stage.site.stored();
-        if board.lock().is_idle() && stored.as_ref().is_ok_and(Vec::is_empty) {
-            return Ok(());
-        }
-    }
+        stored.as_ref().is_ok_and(Vec::is_empty)
+    });
     for what in stored.context("cannot read what the server stores")? {
         board.lock().record(clock.now(), None, What::Leftover { what });
     }
-    ensure!(board.lock().is_idle(), "some requests never ended");
     Ok(())
+}
+
+/// Waits for `condition` far longer than it can need, and several times as long if the machine is stalling.
+fn patiently(stage: &Stage, mut condition: impl FnMut() -> bool) -> bool {
+    let patience = 15 * stage.terms.lease;
+    let stalled = || stage.desk.board.lock().stalled;
+    for _ in 0..8 {
+        let before = stalled();
+        if stage.within(patience, &mut condition) {
+            return true;
+        }
+        if stalled() - before < patience / 10 {
+            break;
+        }
+    }
+    false
 }

@@ -30,7 +30,7 @@ fn figure(printed: &str, title: &str) -> usize {
 }
 
 fn keeps_its_promises(backend: &str, kinds: usize) {
-    let (code, printed) = drill(backend, &format!("--backend {backend} --grants 500 --seed 1"));
+    let (code, printed) = drill(backend, &format!("--backend {backend} --grants 500 --seed 1 --lease 3s"));
     assert_eq!(code, Some(0), "{printed}");
     let rows = rows(&printed);
     assert_eq!(rows[0], ("Faults that took effect", kinds), "{printed}");
