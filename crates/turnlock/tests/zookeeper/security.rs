@@ -22,7 +22,7 @@ async fn only_the_account_that_made_a_lock_can_touch_it() {
     for url in [format!("zk://{address}{root}"), format!("zk://alice:wrong-secret@{address}{root}")] {
         let stranger = connect(&url).await;
         for name in ["a", "a/nested", "b"] {
-            let outcome = stranger.lock(name).await;
+            let outcome = stranger.lock(name).try_now().await;
             assert!(!format!("{outcome:?}").contains("wrong-secret"));
             assert_fails(outcome, ErrorKind::Refused, "not authorized");
         }
