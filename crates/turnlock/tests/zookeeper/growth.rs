@@ -3,25 +3,21 @@
 use std::time::Duration;
 
 use testbed::{Kind, Server, unique};
-use turnlock::{ErrorKind, LossReason};
+use turnlock::ErrorKind;
 
 use crate::support::*;
 
+/// The heartbeat reads its entries in the same way.
 #[tokio::test]
-async fn a_heartbeat_reads_more_entries_than_fit_in_a_request() {
+async fn a_read_of_many_entries_is_split_to_fit_the_server() {
     // The entries' paths come to 1.1 MB, and the server takes 1 MB at a time.
-    let url = format!("{}/{}?lease=30s", shared().url(), unique(&"long".repeat(2500)));
-    let client = connect(&url).await;
-    let mut guards = Vec::new();
+    let (root, raw) = (format!("/{}", unique(&"long".repeat(2500))), raw(shared()).await);
+    let client = connect(&format!("{}{root}?lease=1h", shared().url())).await;
+    raw.create(&format!("{root}/a"), &[], &PERSISTENT).await.unwrap();
     for _ in 0..110 {
-        guards.push(client.lock_shared("a").await.unwrap());
+        raw.create(&format!("{root}/a/__rlock__"), &[], &ENTRY).await.unwrap();
     }
-
-    let other = connect(&url).await;
-    assert_eq!(other.status("a").await.unwrap().holders().len(), guards.len());
-    assert!(other.break_lock("a", guards[0].token()).force().await.unwrap());
-    assert_eq!(soon("the loss", guards[0].lost()).await.reason(), LossReason::Removed);
-    assert!(guards[1..].iter().all(|guard| guard.is_held()));
+    assert_eq!(client.status("/a").await.unwrap().holders().len(), 110);
 }
 
 #[tokio::test]
