@@ -1,8 +1,9 @@
 //! The certificates and key that a TLS connection needs, read and checked once for every driver.
 
+use std::fs;
 use std::path::Path;
-use std::{fs, panic};
 
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
@@ -39,15 +40,13 @@ impl Pem {
 
     /// Does what the drivers will do with these files, but with errors that name the file.
     pub(super) fn client_config(&self) -> Result<ClientConfig, Fault> {
-        // The drivers use rustls's default provider. Its only way to say that it has none is a panic.
+        // Two of the drivers can use only rustls's process-wide provider. Where the program has set none
+        // they set this one, or panic if it was also built with another.
+        if CryptoProvider::get_default().is_none() {
+            let _ = aws_lc_rs::default_provider().install_default();
+        }
         #[allow(deprecated, reason = "it is the call that the drivers make")]
-        let builder = panic::catch_unwind(ClientConfig::builder).map_err(|_| {
-            Fault::Invalid(
-                "rustls cannot choose a crypto provider in this program; call \
-                 `CryptoProvider::install_default` before connecting"
-                    .into(),
-            )
-        })?;
+        let builder = ClientConfig::builder();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates("ca", &self.roots)?);
         if roots.is_empty() {
