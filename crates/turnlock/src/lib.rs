@@ -60,6 +60,8 @@ mod config;
 mod election;
 mod engine;
 mod error;
+#[cfg(test)]
+mod fuzz;
 mod guard;
 mod io;
 mod loss;

@@ -78,3 +78,54 @@ impl Record {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fuzz;
+
+    const FIXTURE: &str =
+        r#"{"v":1,"mode":"permit","permits":3,"label":"库存","host":"h","user":"u","pid":7,"lease_ms":1500}"#;
+
+    #[test]
+    fn format_1_is_read_whole_and_written_the_same() {
+        let record = Record::decode(FIXTURE.as_bytes()).unwrap();
+        assert_eq!((record.mode, record.lease), (Mode::Permit(3), Duration::from_millis(1500)));
+        assert_eq!(record.encode(), FIXTURE);
+        assert_eq!(Record::decode(FIXTURE.replace('}', r#","later":[]}"#).as_bytes()), Some(record));
+    }
+
+    #[test]
+    fn what_might_mean_something_else_is_unreadable() {
+        for (old, new) in
+            [(r#""v":1"#, r#""v":2"#), (":3", ":0"), ("permit\"", "shared\""), ("permit\"", "new\"")]
+        {
+            assert_eq!(Record::decode(FIXTURE.replace(old, new).as_bytes()), None, "{new}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(fuzz::config(2000))]
+
+        #[test]
+        fn any_label_survives_on_one_line(label in any::<String>(), control in 0..32u8) {
+            let label = format!("{label}{}", char::from(control));
+            let record = Record::new(Mode::Shared, label.into(), Duration::from_secs(1));
+            prop_assert!(!record.encode().contains('\n'));
+            prop_assert_eq!(Record::decode(record.encode().as_bytes()), Some(record));
+        }
+
+        #[test]
+        fn damage_gives_no_panic_and_no_weaker_mode(
+            edits in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),
+        ) {
+            let mut bytes = FIXTURE.replace(r#""permit","permits":3"#, r#""exclusive""#).into_bytes();
+            for (at, byte) in edits {
+                *at.get_mut(&mut bytes) = byte;
+            }
+            prop_assert!(Record::decode(&bytes).is_none_or(|record| record.mode == Mode::Exclusive));
+        }
+    }
+}

@@ -1,5 +1,7 @@
 //! A client's settings, as read from a URL and a builder.
 
+#[cfg(test)]
+mod tests;
 mod url;
 
 use std::collections::BTreeMap;

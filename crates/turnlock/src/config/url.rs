@@ -77,6 +77,9 @@ impl Config {
         if !path.is_empty() && !path.starts_with('/') {
             return Err("a local URL needs an absolute path, as in local:///var/lib/turnlock".into());
         }
+        if scheme == Scheme::Local && !path.is_empty() && path.trim_matches('/').is_empty() {
+            return Err("locks do not go in the root directory; use local: or local:///some/directory".into());
+        }
         config.path = decode(path.trim_end_matches('/'), "path")?;
         config.read_options(query)?;
         Ok(config)
@@ -91,6 +94,12 @@ impl Config {
                 .into());
         }
         let (account, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
+        // As in `host,password=…`, which messages about the host or the database would repeat.
+        if hosts.contains('=') || rest.split('?').next().is_some_and(|path| path.contains('=')) {
+            return Err("the URL has an '=' before any '?'; options follow a '?', and a password goes in \
+                        user:password@host"
+                .into());
+        }
         let (user, password) = account.split_once(':').unwrap_or((account, ""));
         self.user = Some(decode(user, "user name")?).filter(|user| !user.is_empty());
         self.password = Some(Secret(decode(password, "password")?)).filter(|secret| !secret.0.is_empty());
@@ -107,7 +116,6 @@ impl Config {
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
             let Some(&option) = known.iter().find(|&&option| option == key) else {
-                // What follows a stray `password=` may be the rest of that password, but is never reached.
                 let shown = if is_plain(key) { format!(" `{key}`") } else { String::new() };
                 return Err(format!("unknown URL option{shown}; the options are {}", known.join(", ")));
             };

@@ -40,7 +40,6 @@ pub(super) fn depth(mode: Mode) -> Depth {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::Mode::{Exclusive, Permit, Shared};
     use super::*;
@@ -75,11 +74,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(crate::fuzz::config(1000))]
 
         #[test]
         fn holders_are_the_longest_head_without_a_conflict(queue in queues()) {

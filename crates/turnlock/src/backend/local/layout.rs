@@ -213,7 +213,6 @@ pub(super) fn decode_content(stored: &[u8]) -> Content {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
     use crate::mode::Mode;
@@ -238,12 +237,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            cases: 1000,
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(crate::fuzz::config(1000))]
 
         #[test]
         fn what_is_written_is_read_back(item in item(), count in count()) {

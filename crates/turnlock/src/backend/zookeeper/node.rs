@@ -98,7 +98,6 @@ impl<'a> Node<'a> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -129,9 +128,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
-        })]
+        #![proptest_config(crate::fuzz::config(2000))]
 
         #[test]
         fn what_we_write_is_read_back(id: u128, permits in 1..=10_000u32, kind in 0..3usize, sequence: i32) {

@@ -1,0 +1,92 @@
+//! URLs as people type them, and as nobody would.
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::fuzz;
+
+fn read(url: &str) -> Result<Config, String> {
+    Config::from_url(url).and_then(|config| config.check().map(|()| config))
+}
+
+#[test]
+fn every_part_is_read() {
+    let config =
+        read("zks://ann:p%2Fw@d@a,b:7,[::1]:8/my%20app?lease=1m%2030s&fairness=strict&ca=/c+a.pem").unwrap();
+    assert_eq!((config.scheme, config.tls), (Scheme::ZooKeeper, true));
+    assert_eq!(config.address(), "a:2181,b:7,[::1]:8");
+    assert_eq!((config.user.as_deref(), config.password), (Some("ann"), Some(Secret("p/w@d".into()))));
+    assert_eq!((&*config.path, config.ca), ("/my app", Some("/c+a.pem".into())));
+    assert_eq!((config.lease, config.fairness), (Duration::from_secs(90), Fairness::Strict));
+}
+
+#[test]
+fn untidy_urls_work_like_the_clean_form() {
+    for (untidy, clean) in [
+        (" zk://a:2181, b/app/ \r\n", "zk://a,b/app"),
+        ("ZooKeeper://a?", "zk://a"),
+        ("mariadb://u:@h/db", "mysql://u@h:3306/db"),
+        ("valkey://h/?fairness=STRICT&", "redis://h:6379?fairness=strict"),
+        ("local://", "local:"),
+        ("local:/srv/locks/", "local:///srv/locks"),
+    ] {
+        assert_eq!(read(untidy).unwrap(), read(clean).unwrap(), "{untidy:?}");
+    }
+}
+
+#[test]
+fn a_wrong_url_gets_its_cause_and_a_next_step() {
+    for (url, advice) in [
+        ("", "the URL is empty"),
+        ("host:2181", "use zk://host:2181"),
+        ("a:2181,b:2181/app", "use zk://a:2181,b:2181/app"),
+        ("cache:6379", "use redis://cache:6379"),
+        ("/var/locks", "use local:///var/locks"),
+        ("jdbc:mysql://db:3306/shop?user=u&password=p", "use mysql://USER:PASSWORD@db:3306/shop"),
+        ("etcd://h", "unknown URL scheme `etcd`"),
+        ("zk://", "a host is missing"),
+        ("zk://h:port", "invalid port"),
+        ("redis://a,b", "only a ZooKeeper URL takes several hosts"),
+        ("local://locks", "absolute path"),
+        ("local:///", "the root directory"),
+        ("zk://h?leese=1s", "`leese`; the options are lease, connect_timeout, fairness"),
+        ("zk://h?prefix=x", "unknown URL option `prefix`"),
+        ("zk://h?lease=30", "with a unit"),
+        ("zk://h?lease=1s&lease=2s", "twice"),
+        ("zk://h?lease=1ms", "300ms to 24h"),
+        ("zk://h?connect_timeout=0s", "out of range"),
+        ("zk://h?ca=ca.pem", "need TLS"),
+        ("zks://h?cert=c.pem", "both cert and key"),
+        ("mysql://u:a/b@h/db", "%2F"),
+    ] {
+        let error = read(url).unwrap_err();
+        assert!(error.contains(advice), "{url:?} gave {error:?}");
+    }
+}
+
+proptest! {
+    #![proptest_config(fuzz::config(4000))]
+
+    #[test]
+    fn no_text_causes_a_panic(url in concat!(
+        "(zk|zks|mysql|redis|local|jdbc|jdbc:mysql|)(://|:|)",
+        r"([a-c0-9:/@?&=%,#.\[\] -]|lease=|prefix=|%ff|%00|99999999999999999999|[smhy]|\PC){0,24}",
+    )) {
+        if let Ok(config) = read(&url) {
+            prop_assert_eq!(config.hosts.is_empty(), config.scheme == Scheme::Local);
+        }
+    }
+
+    #[test]
+    fn no_password_is_shown(
+        form in prop::sample::select(vec![
+            "mysql://u:{}@h/db", "redis://:{}@h", "u:{}@h:3306/db", "mysql:u:{}@h", "pg://u:{}@h",
+            "jdbc:mysql://u:{}@h/db", "jdbc:mysql://h/db?password={}", "mysql://u@h/db?password={}",
+            "mysql://u@h/db;password={}",
+        ]),
+        password in "[:/@?&=%,# ]{0,2}(hunter[:/@?&=%,# ]{0,3}){1,3}",
+    ) {
+        let shown = format!("{:?}", read(&form.replace("{}", &password)));
+        prop_assert!(!shown.contains("hunter"), "{}", shown);
+    }
+}

@@ -1,0 +1,8 @@
+//! What the property tests share.
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// The same cases on every run. `PROPTEST_RNG_SEED` and `PROPTEST_CASES` give others, and more.
+pub(crate) fn config(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
