@@ -63,6 +63,12 @@ impl Plan {
         self.only_try || self.timeout == Some(Duration::ZERO)
     }
 
+    /// A request that waits for no holder still has to wait for the server.
+    fn patience(&self) -> Option<Duration> {
+        let timeout = self.timeout.filter(|timeout| !timeout.is_zero());
+        timeout.or(self.never_waits().then(|| self.client.connection.config().connect_timeout))
+    }
+
     fn checked_names(&self) -> Result<&[Name], Error> {
         let names = self.names.as_deref().map_err(Error::clone)?;
         let first =
@@ -83,8 +89,7 @@ impl Plan {
         let names = self.checked_names()?;
         let began = clock::now();
         let only_try = self.never_waits();
-        let patience = self.timeout.filter(|timeout| !timeout.is_zero());
-        let patience = patience.or(only_try.then(|| self.client.connection.config().connect_timeout));
+        let patience = self.patience();
         loop {
             let mut held: Vec<Guard> = Vec::with_capacity(names.len());
             for name in names {
@@ -118,32 +123,27 @@ impl Plan {
 
     async fn explain(&self, failure: Failure, name: &Name) -> Error {
         let connection = &self.client.connection;
-        let waited = humantime::format_duration(self.timeout.unwrap_or_default());
-        let holder =
-            |head: Option<_>| head.map_or("others had it".to_owned(), |head| Entry::new(head).describe());
+        let holder = |head: Option<_>| head.map(|head| Entry::new(head).describe());
         match failure {
             Failure::Busy if self.only_try => {
-                let holder = holder(connection.peek(name.clone(), PEEK_AFTER_TRY).await.ok().flatten());
+                let head = connection.peek(name.clone(), PEEK_AFTER_TRY).await.ok().flatten();
+                let holder = holder(head).unwrap_or_else(|| "others had it".into());
                 Error::new(ErrorKind::Busy, format!("busy, {holder}; wait for it, or try again later"))
             }
-            Failure::Deadline if self.never_waits() => Error::new(
-                ErrorKind::Unreachable,
-                format!(
-                    "no answer from {} in time; check that the server is up",
-                    connection.config().address()
-                ),
-            ),
-            Failure::Busy | Failure::Deadline => {
-                match connection.peek(name.clone(), PEEK_AFTER_TIMEOUT).await {
-                    Err(error) if failure == Failure::Deadline => error,
-                    head => {
-                        telemetry::timed_out(name);
-                        let holder = holder(head.ok().flatten());
-                        let message =
-                            format!("gave up after {waited}, {holder}; wait longer, or try again later");
-                        Error::new(ErrorKind::Timeout, message)
-                    }
-                }
+            Failure::Unanswered if self.never_waits() => {
+                connection.silence(self.patience().unwrap_or_default())
+            }
+            Failure::Busy | Failure::Deadline | Failure::Unanswered => {
+                let cause = match connection.peek(name.clone(), PEEK_AFTER_TIMEOUT).await {
+                    Err(error) if failure != Failure::Busy => return error,
+                    // The head may be our own entry, on its way out.
+                    _ if failure == Failure::Unanswered => "before the slow server had answered".into(),
+                    head => holder(head.ok().flatten()).unwrap_or_else(|| "others had it".into()),
+                };
+                telemetry::timed_out(name);
+                let waited = humantime::format_duration(self.timeout.unwrap_or_default());
+                let message = format!("gave up after {waited}, {cause}; wait longer, or try again later");
+                Error::new(ErrorKind::Timeout, message)
             }
             Failure::Upgrade(held) => Error::invalid(format!(
                 "its owner holds it as {held} and cannot upgrade to {}, which could deadlock; release it first",

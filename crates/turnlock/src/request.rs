@@ -61,7 +61,7 @@ impl<G> Request<G> {
 
     /// Gives up after waiting this long. With zero it only takes a lock that is free.
     ///
-    /// Finding out who holds the lock, for the error, takes up to half a second more.
+    /// With a slow server it can take up to a second more: to hear whether the lock is free, and who has it.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.plan.timeout = Some(timeout);
         self

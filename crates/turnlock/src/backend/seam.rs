@@ -45,7 +45,7 @@ pub(crate) trait Session: Send + Sync {
     /// - It never revives an entry that anybody could have taken for gone.
     /// - `entries` includes those whose add is still under way. If such an entry exists it must be
     ///   renewed and checked, unless the answer to that add is sure to be as fresh as this one. The
-    ///   engine ignores `Gone` for it.
+    ///   engine does not take `Gone` for a loss of it.
     /// - It never waits behind waiters, and gives up on a silent server after about a sixth of the lease.
     async fn heartbeat(&self, entries: &[(Name, EntryId)]) -> Result<Vec<(EntryId, Health)>, Fault>;
 
@@ -84,13 +84,16 @@ pub(crate) trait Place: Send {
     /// Reads the queue again. Never answers [`News::Left`].
     async fn read(&mut self, depth: Depth) -> Result<News, Fault>;
 
-    /// Waits until one of `watch.blockers` is gone, however it went and even if it went before the
-    /// call, or until this entry is gone. May return early with any true news, but not in a busy loop.
+    /// Waits for news. It must return promptly once this entry could hold, which takes one of
+    /// `watch.blockers` going, however it went and even if it went before the call; and soon after this
+    /// entry is gone. It may return early with any true news, but not in a busy loop.
     /// After a reconnect it reads the queue again, or fails, which makes the engine do so.
     async fn wait(&mut self, watch: &Watch, depth: Depth) -> Result<News, Fault>;
 
     /// Removes the entry if it exists, also when the outcome of its add is unknown.
-    async fn remove(&mut self) -> Result<(), Fault>;
+    ///
+    /// Says [`Health::Gone`] if it is sure that the entry had gone before this call.
+    async fn remove(&mut self) -> Result<Health, Fault>;
 }
 
 /// The id that the client gives an entry before it sends it. Shown as a hyphenated UUID.

@@ -28,6 +28,8 @@ pub(super) struct Entry {
     /// Whether the entry was on the server when the latest heartbeat was sent.
     pub(super) known_to_heartbeat: bool,
     pub(super) waiters: BTreeSet<RequestId>,
+    /// Waiters whose deadline passed before the add was answered.
+    pub(super) overdue: BTreeSet<RequestId>,
     /// More than one only by re-entry.
     pub(super) holders: Vec<RequestId>,
 }
@@ -114,6 +116,7 @@ impl Engine {
             (Ok(News::Queue(view)), phase, _) => {
                 *phase = Phase::Queued { view, stale: false };
                 self.grant_if_due(now, slot);
+                self.end_overtime(slot);
             }
             (Ok(News::Left(keys)), Phase::Queued { view, stale }, _) => {
                 view.ahead.retain(|peer| !keys.contains(&peer.key));
@@ -222,11 +225,13 @@ impl Engine {
             return;
         }
         let (name, mode, label, line) = (entry.name.clone(), entry.mode, entry.label.clone(), entry.line);
+        let overdue = std::mem::take(&mut entry.overdue);
         let fresh = self.new_entry(name, mode, label, line);
         for id in &waiters {
             self.request_mut(*id).slot = fresh;
         }
-        self.entry_mut(fresh).waiters = waiters;
+        let entry = self.entry_mut(fresh);
+        (entry.waiters, entry.overdue) = (waiters, overdue);
     }
 
     pub(super) fn new_entry(&mut self, name: Name, mode: Mode, label: Arc<str>, line: Line) -> Slot {
@@ -242,6 +247,7 @@ impl Engine {
             phase: Phase::Unsent,
             known_to_heartbeat: false,
             waiters: BTreeSet::new(),
+            overdue: BTreeSet::new(),
             holders: Vec::new(),
         };
         self.entries.insert(slot, entry);

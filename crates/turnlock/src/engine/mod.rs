@@ -11,6 +11,8 @@ mod lease;
 mod requests;
 pub(crate) mod rule;
 mod sessions;
+#[cfg(test)]
+mod tests;
 mod time;
 mod vocabulary;
 

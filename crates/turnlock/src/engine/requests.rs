@@ -3,13 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::entries::Line;
+use super::entries::{Line, Phase};
 use super::{Effect, Engine, Fault, OwnerId, RequestId, Slot, Time, Timer};
 use crate::config::Fairness;
 use crate::loss::LossReason;
 use crate::mode::Mode;
 use crate::name::Name;
 use crate::token::Token;
+
+/// How far past its deadline a request waits for the answer to its add. So a short timeout takes a free
+/// lock even from a slow server, and nobody is told of holders who do not exist.
+const OVERTIME: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Ask {
@@ -30,7 +34,10 @@ pub(crate) struct Ask {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Failure {
     Busy,
+    /// The deadline passed with others in the way.
     Deadline,
+    /// The deadline passed, and the server had not said whether others were in the way.
+    Unanswered,
     Closed,
     /// The owner holds the name, and has lost it.
     Lost(LossReason),
@@ -194,8 +201,27 @@ impl Engine {
     pub(super) fn run_out(&mut self, now: Time, id: RequestId) {
         let Request { slot, state, .. } = self.requests[&id];
         match state {
-            State::Waiting => self.fail(id, Failure::Deadline),
+            State::Waiting => {
+                let entry = self.entry_mut(slot);
+                if !matches!(entry.phase, Phase::Unsent | Phase::Adding) {
+                    self.fail(id, Failure::Deadline);
+                } else if entry.line != Line::Try && entry.overdue.insert(id) {
+                    self.set_timer(id, Some(now + OVERTIME));
+                } else {
+                    self.fail(id, Failure::Unanswered);
+                }
+            }
             _ => self.lose(now, slot, LossReason::MaxHold, self.grace_end(now)),
+        }
+    }
+
+    /// The add has been answered, so those who were only waiting for that give up.
+    pub(super) fn end_overtime(&mut self, slot: Slot) {
+        let overdue = self.entries.get_mut(&slot).map(|entry| std::mem::take(&mut entry.overdue));
+        for id in overdue.unwrap_or_default() {
+            if self.requests.get(&id).is_some_and(|request| request.state == State::Waiting) {
+                self.fail(id, Failure::Deadline);
+            }
         }
     }
 

@@ -99,8 +99,11 @@ impl Engine {
             Ok(reports) => {
                 // Before the renewal, so that their grace is bounded by the last word that they were sound.
                 for (slot, health) in reports {
-                    let known = self.entries.get(&slot).is_some_and(|entry| entry.known_to_heartbeat);
-                    if known || health == Health::Broken {
+                    let Some(entry) = self.entries.get(&slot) else { continue };
+                    // "Gone" may only mean "not added yet". But after a gap it may also mean added, broken
+                    // and removed, and the old answer to that add must not become a grant.
+                    let doubtful = !was_fresh && matches!(entry.phase, Phase::Adding | Phase::Queued { .. });
+                    if entry.known_to_heartbeat || doubtful || health == Health::Broken {
                         self.report(now, slot, health);
                     }
                 }

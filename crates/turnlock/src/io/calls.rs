@@ -57,6 +57,10 @@ impl Hub {
 }
 
 impl Connection {
+    pub(crate) fn silence(&self, waited: Duration) -> Error {
+        Error::from_fault(self.hub.silence(waited))
+    }
+
     /// Runs `work` on the I/O thread, until it ends or its future is dropped.
     pub(crate) async fn on_io_thread<T: Send + 'static>(
         &self,

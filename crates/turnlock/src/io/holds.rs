@@ -92,7 +92,10 @@ impl Claim {
                     server()
                 )))
             };
-            removal.await.unwrap_or_else(abandoned).map_err(Error::from_fault)
+            match removal.await.unwrap_or_else(abandoned).map_err(Error::from_fault)? {
+                Health::Gone => Err(Error::lost(LossReason::Removed)),
+                Health::Sound | Health::Broken => Ok(()),
+            }
         }
     }
 

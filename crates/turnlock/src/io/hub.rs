@@ -14,7 +14,7 @@ use uuid::Uuid;
 use super::{clock, entry_task, process, session_tasks};
 use crate::backend::{Backend, EntryId, Session};
 use crate::config::Config;
-use crate::engine::{Effect, Engine, Failure, Fault, RequestId, SessionId, Slot, Time};
+use crate::engine::{Effect, Engine, Failure, Fault, Health, RequestId, SessionId, Slot, Time};
 use crate::loss::LossReason;
 use crate::name::Name;
 use crate::telemetry;
@@ -63,7 +63,7 @@ pub(super) struct EntryTask {
     nudge: Arc<Notify>,
     abort: AbortHandle,
     /// Whoever awaits the entry's removal.
-    pub(super) releaser: Option<oneshot::Sender<Result<(), Fault>>>,
+    pub(super) releaser: Option<oneshot::Sender<Result<Health, Fault>>>,
 }
 
 /// What is put off until the lock is released: a waker may run anything, even a call to this client.

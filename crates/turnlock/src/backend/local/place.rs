@@ -193,8 +193,9 @@ impl Place for LocalPlace {
         }
     }
 
-    async fn remove(&mut self) -> Result<(), Fault> {
-        self.leave()
+    async fn remove(&mut self) -> Result<Health, Fault> {
+        let health = self.health().unwrap_or(Health::Gone);
+        self.leave().map(|()| health)
     }
 }
 

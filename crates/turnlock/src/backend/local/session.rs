@@ -164,7 +164,11 @@ impl Session for LocalSession {
     async fn heartbeat(&self, entries: &[(Name, EntryId)]) -> Result<Vec<(EntryId, Health)>, Fault> {
         let mut unsound = Vec::new();
         for &(_, id) in entries {
-            match self.health(id)? {
+            // One queue that cannot be read must not keep the news of the others back.
+            match self
+                .health(id)
+                .or_else(|fault| if fault.is_final() { Ok(Health::Gone) } else { Err(fault) })?
+            {
                 Health::Sound => {}
                 health => unsound.push((id, health)),
             }

@@ -13,7 +13,7 @@ use super::lookout::Concern;
 use super::row::{self, Entry, RowKey};
 use super::session::Shared;
 use super::sql;
-use crate::backend::{Depth, EntryId, Fault, News, Place, Record, View, Watch};
+use crate::backend::{Depth, EntryId, Fault, Health, News, Place, Record, View, Watch};
 use crate::name::Name;
 
 pub(super) struct MySqlPlace {
@@ -135,13 +135,13 @@ impl Place for MySqlPlace {
         }
     }
 
-    async fn remove(&mut self) -> Result<(), Fault> {
-        let Some(lane) = &self.lane else { return Ok(()) };
+    async fn remove(&mut self) -> Result<Health, Fault> {
+        let Some(lane) = &self.lane else { return Ok(Health::Gone) };
         lane.run(Some(&self.name), sql::remove(&self.name, self.id), Bell::Ring(self.id)).await?;
         if let Some(key) = &self.key {
             self.shared.lookout.announce(key);
         }
-        Ok(())
+        Ok(Health::Sound)
     }
 }
 

@@ -16,7 +16,7 @@ use super::mail::{Letter, Mailbox};
 use super::reply::{Sighting, Standing, ViewReply};
 use super::script::{GROW, KEEP};
 use super::session::RedisSession;
-use crate::backend::{Depth, EntryId, Fault, News, Place, Record, Watch};
+use crate::backend::{Depth, EntryId, Fault, Health, News, Place, Record, Watch};
 
 pub(super) struct RedisPlace {
     session: Arc<RedisSession>,
@@ -92,8 +92,8 @@ impl Place for RedisPlace {
         self.read(depth).await
     }
 
-    async fn remove(&mut self) -> Result<(), Fault> {
-        self.session.run(Lane::Ordinary, &self.request(&KEEP, "remove")).await
+    async fn remove(&mut self) -> Result<Health, Fault> {
+        self.session.run(Lane::Ordinary, &self.request(&KEEP, "remove")).await.map(|()| Health::Sound)
     }
 }
 

@@ -10,7 +10,7 @@ use super::layout::child;
 use super::session::ZkSession;
 use super::watchers::Watchers;
 use super::{node, parents, queue};
-use crate::backend::{Depth, EntryId, Fault, News, Place, Record, Watch};
+use crate::backend::{Depth, EntryId, Fault, Health, News, Place, Record, Watch};
 
 /// Each try beyond the second needs the reaper to strike between two requests that travel together.
 const CREATE_TRIES: usize = 5;
@@ -160,20 +160,21 @@ impl Place for ZkPlace {
         self.look(Some(watch), depth).await
     }
 
-    async fn remove(&mut self) -> Result<(), Fault> {
+    async fn remove(&mut self) -> Result<Health, Fault> {
         if matches!(self.state, State::Absent) {
-            return Ok(());
+            return Ok(Health::Gone);
         }
         let connection = self.session.link.connection().await?;
         let _turn = connection.turn_to_write().await?;
         self.settle(&connection).await?;
+        let mut health = Health::Gone;
         if let State::Created { name, .. } = &self.state {
-            self.session.delete(&connection, &child(&self.path, name)).await?;
+            health = self.session.delete(&connection, &child(&self.path, name)).await?;
             self.session.parents.saw(&self.path);
         }
         // The delete has used up the watch on our entry, which would otherwise take a request to remove.
         (self.state, self.watchers) = (State::Absent, None);
-        Ok(())
+        Ok(health)
     }
 }
 

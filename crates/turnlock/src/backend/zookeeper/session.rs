@@ -39,9 +39,10 @@ impl ZkSession {
         }
     }
 
-    pub(super) async fn delete(&self, connection: &Connection, path: &str) -> Result<(), Fault> {
+    pub(super) async fn delete(&self, connection: &Connection, path: &str) -> Result<Health, Fault> {
         match connection.client.delete(path, None).await {
-            Ok(()) | Err(Error::NoNode) => Ok(()),
+            Ok(()) => Ok(Health::Sound),
+            Err(Error::NoNode) => Ok(Health::Gone),
             Err(Error::NotEmpty) => Err(Fault::Refused(format!(
                 "{path:?} looks like an entry, but has children; delete them first"
             ))),
@@ -88,7 +89,7 @@ impl Session for ZkSession {
 
     async fn evict(&self, name: &Name, key: &Key) -> Result<(), Fault> {
         let connection = self.link.connection().await?;
-        self.delete(&connection, &child(&self.layout.path(name), key)).await
+        self.delete(&connection, &child(&self.layout.path(name), key)).await.map(drop)
     }
 
     async fn close(&self) {

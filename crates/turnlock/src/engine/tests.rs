@@ -1,0 +1,85 @@
+//! Sequences that the model does not reach: timeouts, and sessions that do not expire.
+
+use std::time::Duration;
+
+use super::*;
+use crate::mode::Mode;
+
+fn at(millis: u64) -> Time {
+    Time(Duration::from_millis(millis))
+}
+
+/// An engine with a lease of 6 s, and a request whose add is on its way.
+fn adding(renewal: Renewal, deadline: Option<Time>) -> (Engine, SessionId, RequestId, Slot) {
+    let mut engine = Engine::new(Fairness::Batched);
+    let session = engine.opened(at(0), at(0), Terms { lease: Duration::from_secs(6), renewal });
+    let id = engine.ask(at(0), Ask { deadline, ..Ask::plain(Mode::Exclusive) });
+    let [Effect::Start(slot)] = engine.take_effects()[..] else { panic!("no entry was started") };
+    assert!(matches!(engine.step(at(0), slot), Step::Add(_)));
+    (engine, session, id, slot)
+}
+
+fn queue(ahead: usize) -> Result<News, Fault> {
+    let ahead = vec![Peer { key: "other".into(), mode: Mode::Exclusive }; ahead];
+    Ok(News::Queue(View { ticket: 1, ahead, truncated: false }))
+}
+
+fn outcome(engine: &mut Engine, id: RequestId) -> Option<Result<(), Failure>> {
+    engine.take_effects().into_iter().find_map(|effect| match effect {
+        Effect::Grant(granted, _) if granted == id => Some(Ok(())),
+        Effect::Fail(failed, failure) if failed == id => Some(Err(failure)),
+        _ => None,
+    })
+}
+
+impl Ask {
+    pub(super) fn plain(mode: Mode) -> Self {
+        Self {
+            name: Name::new("lock").unwrap(),
+            mode,
+            label: "".into(),
+            owner: None,
+            only_try: false,
+            alone: false,
+            deadline: None,
+            max_hold: None,
+            group: Vec::new(),
+        }
+    }
+}
+
+#[test]
+fn a_short_timeout_waits_a_little_to_hear_whether_the_lock_is_free() {
+    for (answered, ahead, expected) in
+        [(100, 0, Ok(())), (100, 1, Err(Failure::Deadline)), (900, 0, Err(Failure::Unanswered))]
+    {
+        let (mut engine, _, id, slot) = adding(Renewal::Direct, Some(at(1)));
+        engine.advance(at(1));
+        engine.answered(at(answered), slot, queue(ahead));
+        assert_eq!(outcome(&mut engine, id), Some(expected));
+    }
+}
+
+#[test]
+fn an_add_answered_before_a_freeze_is_granted_only_if_the_entry_outlasted_it() {
+    for (gone, expected) in [(false, Some(Ok(()))), (true, None)] {
+        let (mut engine, session, id, slot) = adding(Renewal::Unneeded, None);
+        engine.answered(at(60_000), slot, queue(0));
+        assert_eq!(outcome(&mut engine, id), None, "granted before any heartbeat had vouched for it");
+        engine.heartbeat_answered(
+            at(60_001),
+            session,
+            Ok(Vec::from_iter(gone.then_some((slot, Health::Gone)))),
+        );
+        assert_eq!(outcome(&mut engine, id), expected);
+    }
+}
+
+#[test]
+fn a_late_acknowledgement_does_not_revive_a_lease() {
+    let (mut engine, session, id, slot) = adding(Renewal::Direct, None);
+    engine.answered(at(1), slot, queue(0));
+    assert_eq!(engine.standing(at(3999), id), Standing::Held(Some(at(4000))));
+    engine.heartbeat_answered(at(4000), session, Ok(Vec::new()));
+    assert_eq!(engine.standing(at(4000), id), Standing::Lost(LossReason::Expired, at(5000)));
+}
