@@ -11,3 +11,10 @@ fn run() {
 fn cli() {
     run_examples("docs/cli.md");
 }
+
+#[test]
+fn readmes_and_guides() {
+    ["README.md", "README.zh-CN.md", "docs/tuning.md", "docs/migrating.md"]
+        .into_iter()
+        .for_each(run_examples);
+}
