@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use testbed::{Kind, Server, unique};
+use testbed::{Direction, Kind, Proxy, Server, unique};
 use turnlock::ErrorKind;
 
 use crate::support::*;
@@ -45,4 +45,34 @@ async fn waits_that_end_leave_no_watch_and_idle_names_no_node() {
 
     guards.release().await.unwrap();
     until("the nodes to go", async || metric(&server, "zk_znode_count") == nodes).await;
+}
+
+#[tokio::test]
+async fn a_session_gets_no_more_nodes_than_the_server_can_clean_up() {
+    let root = unique(&"long".repeat(2500));
+    let client = connect(&format!("{}/{root}?lease=1h", shared().url())).await;
+    let mut guards = client.lock_all((0..180).map(|index| format!("a{index}"))).await.unwrap();
+    let more = || client.lock_all((0..20).map(|index| format!("b{index}")));
+    assert_fails(more().await, ErrorKind::Refused, "use shorter names, or more clients");
+
+    guards.release().await.unwrap();
+    guards = more().await.unwrap();
+    assert!(guards.is_held());
+}
+
+#[tokio::test]
+async fn a_client_that_goes_through_many_names_deletes_their_nodes_itself() {
+    let (proxy, root) = (Proxy::to(shared().addr()), unique("churn"));
+    let client = connect(&format!("{}?lease=1h", shared().url_via(&proxy))).await;
+    proxy.record();
+    for index in 0..300 {
+        client.lock(format!("{root}/{index}")).await.unwrap().release().await.unwrap();
+    }
+    let sent = proxy.recorded(Direction::ToServer);
+    let was_deleted = |index: usize| {
+        let path = format!("/locks/{root}/{index}");
+        let request = [&2u32.to_be_bytes(), &(path.len() as u32).to_be_bytes(), path.as_bytes()].concat();
+        sent.windows(request.len()).any(|window| window == request)
+    };
+    assert_eq!([0, 40, 50, 299].map(was_deleted), [true, true, false, false]);
 }

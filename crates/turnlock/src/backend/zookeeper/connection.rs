@@ -21,10 +21,14 @@ const EPHEMERAL_ON_LOCAL_SESSION: i32 = -120;
 /// How many adds and removals may be under way. Enough to fill the server's batches.
 const WRITES: usize = 128;
 
+/// How many waiters may be listing their queue. After a reconnect all of them want to.
+const LISTINGS: usize = 16;
+
 pub(super) struct Connection {
     pub(super) client: Client,
     pub(super) host: Host,
     writes: Semaphore,
+    listings: Semaphore,
     end: Arc<End>,
 }
 
@@ -69,12 +73,21 @@ impl Connection {
         let task = catcher.0.lock().take().ok_or(Error::ClientClosed)?;
         let end = Arc::<End>::default();
         let driver = Driver { task: task.future.into(), states: client.state_watcher(), end: end.clone() };
-        Ok((Self { client, host: host.clone(), writes: Semaphore::new(WRITES), end }, driver))
+        let (writes, listings) = (Semaphore::new(WRITES), Semaphore::new(LISTINGS));
+        Ok((Self { client, host: host.clone(), writes, listings, end }, driver))
     }
 
     /// A server answers in order, so a heartbeat would wait behind a whole burst of adds or removals.
     pub(super) async fn turn_to_write(&self) -> Result<SemaphorePermit<'_>, Fault> {
-        let turn = self.writes.acquire().await.ok();
+        self.turn(&self.writes).await
+    }
+
+    pub(super) async fn turn_to_list(&self) -> Result<SemaphorePermit<'_>, Fault> {
+        self.turn(&self.listings).await
+    }
+
+    async fn turn<'a>(&self, turns: &'a Semaphore) -> Result<SemaphorePermit<'a>, Fault> {
+        let turn = turns.acquire().await.ok();
         turn.filter(|_| !self.is_lost()).ok_or_else(|| self.abandon())
     }
 

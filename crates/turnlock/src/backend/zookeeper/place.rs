@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use tokio::sync::OwnedSemaphorePermit;
 use zookeeper_client::{CreateMode, Error};
 
 use super::connection::Connection;
@@ -25,6 +26,8 @@ pub(super) struct ZkPlace {
     record: Record,
     state: State,
     watchers: Option<Watchers>,
+    room: Option<OwnedSemaphorePermit>,
+    made_parent: bool,
 }
 
 enum State {
@@ -41,7 +44,17 @@ impl ZkPlace {
     pub(super) fn new(session: Arc<ZkSession>, path: String, id: EntryId, record: Record) -> Self {
         session.placed.lock().insert(id);
         let stem = node::stem(id, record.mode);
-        Self { session, id, path, stem, record, state: State::Absent, watchers: None }
+        Self {
+            session,
+            id,
+            path,
+            stem,
+            record,
+            state: State::Absent,
+            watchers: None,
+            room: None,
+            made_parent: false,
+        }
     }
 
     /// Sends the doubtful parents, the entry and a listing together.
@@ -50,10 +63,13 @@ impl ZkPlace {
         let chroot = session.layout.chroot();
         let (stem, data) = (child(path, &self.stem), self.record.encode());
         let options = CreateMode::EphemeralSequential.with_acls(session.acls);
+        if self.room.is_none() {
+            self.room = Some(session.reserve(path, &self.stem)?);
+        }
         let mut doubtful = session.parents.doubtful(path, chroot);
         for tries in 1..=CREATE_TRIES {
             self.state = State::Unknown;
-            let refusal = parents::create(client, &doubtful, session.acls);
+            let ancestry = parents::create(client, &doubtful, session.acls);
             let created = client.create(&stem, data.as_bytes(), &options);
             let listing = client.list_children(path);
             let (error, at) = match created.await {
@@ -62,10 +78,11 @@ impl ZkPlace {
                     self.state = State::Created { name: name.clone(), ticket };
                     session.clock.set(stat.ctime);
                     doubtful.iter().for_each(|path| session.parents.saw(path));
+                    self.made_parent = ancestry.await == Ok(true);
                     let children = queue::children(connection, path, listing.await)?;
                     return queue::view(connection, path, &children, (&name, ticket), depth).await;
                 }
-                Err(Error::NoNode) => refusal.await.unwrap_or((Error::NoNode, path)),
+                Err(Error::NoNode) => ancestry.await.err().unwrap_or((Error::NoNode, path)),
                 Err(error) => (error, path),
             };
             if error != Error::NoNode {
@@ -125,7 +142,9 @@ impl ZkPlace {
                 return Ok(News::Evicted);
             }
             let connection = watchers.connection();
+            let turn = connection.turn_to_list().await?;
             let listing = connection.client.list_children(&self.path).await;
+            drop(turn);
             let children = queue::children(connection, &self.path, listing)?;
             let news = queue::view(connection, &self.path, &children, (name, *ticket), depth).await?;
             // A listing does not show a mark.
@@ -171,6 +190,9 @@ impl Place for ZkPlace {
         if let State::Created { name, .. } = &self.state {
             health = self.session.delete(&connection, &child(&self.path, name)).await?;
             self.session.parents.saw(&self.path);
+            if self.made_parent {
+                self.session.parents.retire(&connection.client, &self.path);
+            }
         }
         // The delete has used up the watch on our entry, which would otherwise take a request to remove.
         (self.state, self.watchers) = (State::Absent, None);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use zookeeper_client::{Acls, Error};
 
 use super::connection::Connection;
@@ -17,6 +18,13 @@ use super::{heartbeat, inspect};
 use crate::backend::{EntryId, Fault, Health, Key, Place, Record, Renewal, Session, Stored, Terms};
 use crate::name::Name;
 
+/// The end of a session is one transaction that lists all its nodes. By default a server cannot read back a
+/// transaction of over 2 MiB, and then the whole ensemble fails (ZOOKEEPER-4306).
+const PATH_BYTES: usize = 1_900_000;
+
+/// What that list spends on a node beside its parent and stem: a length, a slash and the sequence.
+const PATH_OVERHEAD: usize = 4 + 1 + 11;
+
 pub(super) struct ZkSession {
     pub(super) link: Link,
     pub(super) layout: Layout,
@@ -25,6 +33,7 @@ pub(super) struct ZkSession {
     pub(super) clock: ServerClock,
     /// The entries that have a place. Any other node of this session is an orphan.
     pub(super) placed: Mutex<HashSet<EntryId>>,
+    path_bytes: Arc<Semaphore>,
 }
 
 impl ZkSession {
@@ -36,7 +45,19 @@ impl ZkSession {
             parents: Parents::new(),
             clock: ServerClock::default(),
             placed: Mutex::default(),
+            path_bytes: Arc::new(Semaphore::new(PATH_BYTES)),
         }
+    }
+
+    /// Room for one more node, for as long as the permit is kept.
+    pub(super) fn reserve(&self, parent: &str, stem: &str) -> Result<OwnedSemaphorePermit, Fault> {
+        let bytes = u32::try_from(parent.len() + stem.len() + PATH_OVERHEAD).unwrap_or(u32::MAX);
+        self.path_bytes.clone().try_acquire_many_owned(bytes).map_err(|_| {
+            Fault::Refused(format!(
+                "this client's entries have {PATH_BYTES} bytes of paths, the most that ZooKeeper can clean up \
+                 after one session; use shorter names, or more clients"
+            ))
+        })
     }
 
     pub(super) async fn delete(&self, connection: &Connection, path: &str) -> Result<Health, Fault> {
