@@ -1,6 +1,7 @@
 //! Calls to a backend that belong to no entry, and what all calls share.
 
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use futures_util::FutureExt;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use super::clock;
 use super::hub::Hub;
 use super::thread::Connection;
 use crate::backend::{Session, Stored};
@@ -95,8 +97,18 @@ impl Connection {
             answer
         };
         let limit = hub.config.connect_timeout;
-        let answer = timeout(limit, attempt.retry(pauses(hub)).when(|fault| !fault.is_final())).await;
-        answer.unwrap_or_else(|_| Err(hub.silence(limit))).map_err(Error::from_fault)
+        let give_up = clock::now() + limit;
+        let mut attempts =
+            pin!(attempt.retry(pauses(hub)).when(|fault| !fault.is_final() && clock::now() < give_up));
+        loop {
+            let answers = hub.answers.load(Ordering::Relaxed);
+            match timeout(limit, &mut attempts).await {
+                Ok(answer) => return answer.map_err(Error::from_fault),
+                // A long read from a server that answers is no outage.
+                Err(_) if hub.answers.load(Ordering::Relaxed) != answers => {}
+                Err(_) => return Err(self.silence(limit)),
+            }
+        }
     }
 
     /// The head of a queue, for a message. `None` if the server is too busy to say within `patience`, and
