@@ -3,12 +3,13 @@
 use std::future::{pending, poll_fn};
 use std::process::ExitCode;
 use std::task::Poll;
-use std::{io, mem, ptr, thread};
+use std::{io, thread};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::failure::Failure;
+use crate::run::is_ignored;
 
 /// Runs `work` on this thread.
 pub(crate) fn block_on<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
@@ -23,7 +24,8 @@ pub(crate) fn block_on<T>(work: impl Future<Output = Result<T, Failure>>) -> Res
 pub(crate) fn interruption() -> io::Result<impl Future<Output = ExitCode>> {
     let mut caught = Vec::new();
     for number in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
-        if number != libc::SIGHUP || !is_under_nohup() {
+        // nohup ignores HUP, and means it.
+        if number != libc::SIGHUP || !is_ignored(number) {
             caught.push((128 + number as u8, signal(SignalKind::from_raw(number))?));
         }
     }
@@ -31,14 +33,6 @@ pub(crate) fn interruption() -> io::Result<impl Future<Output = ExitCode>> {
         let mut arrived = caught.iter_mut().map(|(code, signal)| (*code, signal.poll_recv(context)));
         arrived.find(|(_, poll)| poll.is_ready()).map_or(Poll::Pending, |(code, _)| Poll::Ready(code.into()))
     }))
-}
-
-fn is_under_nohup() -> bool {
-    // SAFETY: zeroes are a valid `sigaction`, and with no new action the call only reads the present one.
-    unsafe {
-        let mut action: libc::sigaction = mem::zeroed();
-        libc::sigaction(libc::SIGHUP, ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
-    }
 }
 
 /// Resolves when standard input ends. What comes before that is discarded.

@@ -27,6 +27,7 @@ mod progress;
 mod signals;
 mod sweep;
 
+pub(crate) use signals::is_ignored;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 

@@ -111,7 +111,7 @@ pub(super) fn exit_code(signal: c_int) -> u8 {
     128 | signal as u8
 }
 
-fn is_ignored(signal: c_int) -> bool {
+pub(crate) fn is_ignored(signal: c_int) -> bool {
     // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it in.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
