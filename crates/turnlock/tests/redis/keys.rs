@@ -97,3 +97,26 @@ async fn a_waiter_with_a_long_lease_notices_a_dead_holder_with_a_short_one() {
     assert!(!guard.is_held());
     assert!(calls(&server, "evalsha") - before <= 6, "the waiter polled");
 }
+
+#[tokio::test]
+async fn the_last_lease_may_run_out_in_the_middle_of_a_call() {
+    // Dropping the dead takes longer than the last entry has left.
+    const PLANT: &str = "
+        for i = 0, 50000 do
+          redis.call('ZADD', KEYS[1], i, i)
+          redis.call('ZADD', KEYS[2], 1, i)
+        end
+        local now = redis.call('TIME')
+        redis.call('ZADD', KEYS[2], string.format('%.0f', now[1] * 1000 + now[2] / 1000 + 80), 0)
+        return 1";
+    let server = builder().start();
+    let client = connect(&server.url(), LONG).await;
+    let guard = client.lock("a").await.unwrap();
+    let (queue, leases) = (helper_key(&server, "queue"), helper_key(&server, "leases"));
+    client.status("a").await.unwrap();
+    guard.release().await.unwrap();
+
+    run(&server, &["EVAL", PLANT, "2", &queue, &leases]);
+    client.status("a").await.unwrap();
+    until(async || lock_keys(&server).is_empty()).await;
+}

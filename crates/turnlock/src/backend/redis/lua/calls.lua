@@ -102,4 +102,6 @@ function calls.evict(ticket)
   remove(id, 1)
 end
 
-return calls[ARGV[1]](unpack(ARGV, 3))
+local answer = calls[ARGV[1]](unpack(ARGV, 3))
+for key, at in pairs(expiries) do call('PEXPIREAT', key, at) end
+return answer

@@ -6,13 +6,15 @@ local function drop(id)
   call('HDEL', entries, id, id .. ':channel', id .. ':mark')
 end
 
+-- When each key is to expire. That is set last: on Redis 7.0, PEXPIREAT deletes a key at once if its time
+-- has come since the script began.
+local expiries = {}
+
 -- Makes every key end with the last lease: none goes under a living client, and none outlasts the dead.
 local function cover(deadline)
   local at = digits(math.min(deadline or score_at(leases, '-1'), horizon))
   if claimed then call('SET', main, CLAIM, 'PXAT', at) end
-  call('PEXPIREAT', queue, at)
-  call('PEXPIREAT', leases, at)
-  call('PEXPIREAT', entries, at)
+  expiries[queue], expiries[leases], expiries[entries] = at, at, at
 end
 
 local function vacate()
