@@ -59,7 +59,8 @@ impl fmt::Display for Kind {
     }
 }
 
-/// Deals faults from a deck with one of each kind, which is shuffled again when it runs out.
+/// Deals faults from shuffled decks. The first has one of each kind. Later ones have each client's fault
+/// twice, since a server's fault takes long and excuses much of what happens beside it.
 #[derive(Debug)]
 pub(crate) struct Schedule {
     kinds: Vec<Kind>,
@@ -68,8 +69,11 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
-    pub(crate) fn new(kinds: Vec<Kind>, seed: u64) -> Self {
-        Schedule { kinds, deck: Vec::new(), rng: Rng::with_seed(seed) }
+    pub(crate) fn new(mut deck: Vec<Kind>, seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        rng.shuffle(&mut deck);
+        let kinds = deck.iter().chain(deck.iter().filter(|kind| !kind.hits_server())).copied().collect();
+        Schedule { kinds, deck, rng }
     }
 
     /// Up to `most` faults to inject together, each with the seed of its details. One at most hits the server.
