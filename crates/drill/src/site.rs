@@ -26,7 +26,7 @@ impl fmt::Display for Backend {
 
 #[derive(Debug)]
 pub(crate) enum Site {
-    Ensemble(Ensemble),
+    Ensemble(Box<Ensemble>),
     Server(Box<Server>),
     Directory(TempDir),
 }
@@ -36,7 +36,12 @@ impl Site {
         Ok(match backend {
             // In ticks of 100 ms. With the stock limits, a partition would outlast many leases unnoticed.
             Backend::Zookeeper => Site::Ensemble(
-                Ensemble::builder().partitionable().setting("syncLimit", 15).setting("initLimit", 40).start(),
+                Ensemble::builder()
+                    .partitionable()
+                    .setting("syncLimit", 15)
+                    .setting("initLimit", 40)
+                    .start()
+                    .into(),
             ),
             Backend::Mysql => Site::Server(Server::start(Kind::sql()).into()),
             Backend::Redis => Site::Server(Server::start(Kind::cache()).into()),
