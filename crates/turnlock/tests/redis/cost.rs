@@ -118,3 +118,27 @@ async fn a_heartbeat_for_many_entries_is_split_and_reports_the_right_one() {
     let scripts = log.iter().map(|record| &record.3).filter(|words| words[0] == "EVALSHA");
     assert_eq!(scripts.map(|words| words[2].parse::<usize>().unwrap() / 4).max(), Some(100));
 }
+
+#[tokio::test]
+async fn many_readers_of_one_name_do_not_overflow_the_servers_output_buffer() {
+    let server = builder().start();
+    // An eighth of the default, so that fewer readers reach it.
+    run(&server, &["CONFIG", "SET", "client-output-buffer-limit", "pubsub 4mb 0 0"]);
+    let client = connect(&server.url(), LONG).await;
+    let connection = || {
+        let subscribers: String = ask(&server, &["CLIENT", "LIST", "TYPE", "pubsub"]);
+        subscribers.split(' ').next().unwrap().to_owned()
+    };
+    let first_connection = connection();
+    let (writer, bystander) = (client.lock("a").await.unwrap(), client.lock("b").await.unwrap());
+    let reader = |index| client.lock_shared("a").label(format!("{index:01000}")).into_future();
+    let readers: Vec<_> = (0..200).map(reader).map(tokio::spawn).collect();
+    until(async || calls(&server, "hset") >= 202).await;
+
+    writer.release().await.unwrap();
+    for granted in soon(try_join_all(readers)).await.unwrap() {
+        assert!(granted.unwrap().is_held());
+    }
+    bystander.release().await.unwrap();
+    assert_eq!(connection(), first_connection);
+}

@@ -133,3 +133,22 @@ async fn a_wait_rides_out_the_loading_of_data() {
     server.redis(&["CONFIG", "SET", "key-load-delay", "0"]);
     drop(soon(wait).await.unwrap().unwrap());
 }
+
+/// What a forced break leaves, if an abandoned attempt at the same add lands after it.
+fn give_the_holder_another_ticket(server: &testbed::Server) {
+    let queue = helper_key(server, "queue");
+    let [id]: [String; 1] = ask(server, &["ZRANGE", &queue, "0", "0"]);
+    run(server, &["ZINCRBY", &queue, "1", &id]);
+}
+
+#[tokio::test]
+async fn an_id_that_comes_back_with_another_ticket_is_not_the_holders_entry() {
+    let server = builder().start();
+    let guard = connect(&server.url(), LONG).await.lock("a").await.unwrap();
+    give_the_holder_another_ticket(&server);
+    assert_eq!(guard.release().await.unwrap_err().kind(), ErrorKind::Lost);
+
+    let guard = connect(&server.url(), 2 * SHORT).await.lock("a").try_now().await.unwrap();
+    give_the_holder_another_ticket(&server);
+    assert_eq!(soon(guard.lost()).await.reason(), LossReason::Removed);
+}

@@ -20,9 +20,16 @@ use crate::backend::Fault;
 /// The most ordinary calls that can be ahead of a heartbeat.
 const IN_FLIGHT: usize = 256;
 
+/// Redis disconnects a subscriber once 32 MB of replies wait for it, by default. So only a few calls at a
+/// time may ask for more than [`FEW_RECORDS`].
+const BULK_IN_FLIGHT: usize = 2;
+pub(super) const FEW_RECORDS: usize = 8;
+
 #[derive(Clone, Copy)]
 pub(super) enum Lane {
     Ordinary,
+    /// For a reply that grows with the queue.
+    Bulk,
     Heartbeat,
 }
 
@@ -32,6 +39,7 @@ pub(super) struct Connection {
     driver: AbortHandle,
     /// Closed along with the connection.
     turns: Arc<Semaphore>,
+    bulk_turns: Semaphore,
     server: Arc<Server>,
     last_answer: Mutex<Instant>,
 }
@@ -70,8 +78,14 @@ impl Connection {
             driver.await;
         });
         let last_answer = Mutex::new(Instant::now());
-        let connection =
-            Self { wire, driver: driver.abort_handle(), turns, server: server.clone(), last_answer };
+        let connection = Self {
+            wire,
+            driver: driver.abort_handle(),
+            turns,
+            bulk_turns: Semaphore::new(BULK_IN_FLIGHT),
+            server: server.clone(),
+            last_answer,
+        };
         let ready = handshake::perform(&connection.wire, server, &mailroom.channel, occasion);
         timeout(limit, ready).await.map_err(silent)??;
         Ok(connection)
@@ -79,6 +93,10 @@ impl Connection {
 
     pub(super) fn is_open(&self) -> bool {
         !self.turns.is_closed()
+    }
+
+    pub(super) fn has_room_for_bulk(&self) -> bool {
+        self.bulk_turns.available_permits() > 0
     }
 
     /// Fails every call that is under way.
@@ -95,9 +113,13 @@ impl Connection {
     where
         F: Future<Output = RedisResult<T>>,
     {
+        let _bulk_turn = match lane {
+            Lane::Bulk => self.bulk_turns.acquire().await.ok(),
+            Lane::Ordinary | Lane::Heartbeat => None,
+        };
         // Without a turn the connection is closed, and the request fails by itself.
         let _turn = match lane {
-            Lane::Ordinary => self.turns.acquire().await.ok(),
+            Lane::Ordinary | Lane::Bulk => self.turns.acquire().await.ok(),
             Lane::Heartbeat => None,
         };
         let mut answer = pin!(request(self.wire.clone()));

@@ -18,11 +18,13 @@ pub(super) enum Letter {
     ReadAgain,
 }
 
-/// Keeps the latest letter for one entry.
+/// Keeps the latest letter for one entry, and its ticket.
 #[derive(Default)]
 pub(super) struct Mailbox {
     letter: Mutex<Option<Letter>>,
     arrived: Notify,
+    /// Known once an add has been answered.
+    pub(super) ticket: Mutex<Option<u64>>,
 }
 
 impl Mailbox {
@@ -57,6 +59,12 @@ impl Mailroom {
 
     pub(super) fn register(&self, id: EntryId) -> Arc<Mailbox> {
         self.mailboxes.lock().entry(id).or_default().clone()
+    }
+
+    /// An entry's ticket as the script takes it: empty if it is not known.
+    pub(super) fn ticket_argument(&self, id: EntryId) -> String {
+        let ticket = self.mailboxes.lock().get(&id).and_then(|mailbox| *mailbox.ticket.lock());
+        ticket.map(|ticket| ticket.to_string()).unwrap_or_default()
     }
 
     pub(super) fn unregister(&self, id: EntryId) {

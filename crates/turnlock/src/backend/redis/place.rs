@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use redis::ScriptInvocation;
 use tokio::time::{Instant, timeout_at};
 
-use super::connection::Lane;
+use super::connection::{FEW_RECORDS, Lane};
 use super::keys::LockKeys;
 use super::mail::{Letter, Mailbox};
 use super::reply::{Sighting, Standing, ViewReply};
@@ -39,16 +39,39 @@ impl RedisPlace {
         request
     }
 
+    /// The lane and the depth of a first look. Most queues are short, so it does not wait for a bulk turn.
+    fn first_look(&self, depth: Depth) -> (Lane, usize) {
+        match count(depth) {
+            few @ ..=FEW_RECORDS => (Lane::Ordinary, few),
+            many if self.session.has_room_for_bulk() => (Lane::Bulk, many),
+            _ => (Lane::Ordinary, FEW_RECORDS),
+        }
+    }
+
     /// The answer makes up for every letter that came before the request.
-    async fn look(&mut self, request: &ScriptInvocation<'_>) -> Result<Option<Sighting>, Fault> {
+    async fn look(&mut self, lane: Lane, request: &ScriptInvocation<'_>) -> Result<Option<Sighting>, Fault> {
         self.known = None;
         self.mailbox.take();
-        let reply: Option<ViewReply> = self.session.run(Lane::Ordinary, request).await?;
-        Ok(reply.and_then(Sighting::new))
+        let reply: Option<ViewReply> = self.session.run(lane, request).await?;
+        // An add that lands late can bring our id back with another ticket.
+        let is_ours = |seen: &Sighting| {
+            *self.mailbox.ticket.lock().get_or_insert(seen.standing.ticket) == seen.standing.ticket
+        };
+        Ok(reply.and_then(Sighting::new).filter(is_ours))
+    }
+
+    /// Fetches the rest if a first look fell short of `depth`.
+    async fn complete(&mut self, first: Option<Sighting>, depth: Depth) -> Result<Option<Sighting>, Fault> {
+        if first.as_ref().is_some_and(|first| first.view.truncated && first.view.ahead.len() < count(depth)) {
+            return self.look(Lane::Bulk, self.request(&KEEP, "read").arg(count(depth))).await;
+        }
+        Ok(first)
     }
 
     async fn look_again(&mut self, depth: Depth) -> Result<Option<Sighting>, Fault> {
-        self.look(self.request(&KEEP, "read").arg(count(depth))).await
+        let (lane, records) = self.first_look(depth);
+        let first = self.look(lane, self.request(&KEEP, "read").arg(records)).await?;
+        self.complete(first, depth).await
     }
 
     fn report(&mut self, sighting: Option<Sighting>) -> News {
@@ -61,10 +84,13 @@ impl RedisPlace {
 #[async_trait]
 impl Place for RedisPlace {
     async fn add(&mut self, depth: Depth) -> Result<News, Fault> {
+        *self.mailbox.ticket.lock() = None;
+        let (lane, records) = self.first_look(depth);
         let mut request = self.request(&GROW, "add");
         request.key(&self.session.server.keys.counter);
-        request.arg(count(depth)).arg(self.record.encode()).arg(&self.session.mailroom.channel);
-        let sighting = self.look(&request).await?;
+        request.arg(records).arg(self.record.encode()).arg(&self.session.mailroom.channel);
+        let first = self.look(lane, &request).await?;
+        let sighting = self.complete(first, depth).await?;
         Ok(self.report(sighting))
     }
 
@@ -93,7 +119,11 @@ impl Place for RedisPlace {
     }
 
     async fn remove(&mut self) -> Result<Health, Fault> {
-        self.session.run(Lane::Ordinary, &self.request(&KEEP, "remove")).await.map(|()| Health::Sound)
+        let mut request = self.request(&KEEP, "remove");
+        request.arg(self.session.mailroom.ticket_argument(self.id));
+        // The driver repeats only a script that did not run, so the answer is that of the only try.
+        let was_there: bool = self.session.run(Lane::Ordinary, &request).await?;
+        Ok(if was_there { Health::Sound } else { Health::Gone })
     }
 }
 

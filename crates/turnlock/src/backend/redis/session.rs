@@ -9,7 +9,7 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use redis::{FromRedisValue, Script, ScriptInvocation, cmd};
 
-use super::connection::{Connection, Lane};
+use super::connection::{Connection, FEW_RECORDS, Lane};
 use super::handshake::Occasion;
 use super::mail::Mailroom;
 use super::place::RedisPlace;
@@ -53,6 +53,12 @@ impl RedisSession {
         attempt.clone().right_future()
     }
 
+    /// Whether a call in [`Lane::Bulk`] would go out at once.
+    pub(super) fn has_room_for_bulk(&self) -> bool {
+        let attempt = self.attempt.lock();
+        matches!(attempt.as_ref().and_then(Shared::peek), Some(Ok(made)) if made.is_open() && made.has_room_for_bulk())
+    }
+
     /// The start of a call in calls.lua.
     pub(super) fn request(&self, script: &'static Script, call: &str) -> ScriptInvocation<'static> {
         let mut request = script.arg(call);
@@ -72,9 +78,15 @@ impl RedisSession {
             .await
     }
 
-    async fn run_on<T: FromRedisValue>(&self, name: &Name, call: &str, argument: &str) -> Result<T, Fault> {
+    async fn run_on<T: FromRedisValue>(
+        &self,
+        lane: Lane,
+        name: &Name,
+        call: &str,
+        argument: &str,
+    ) -> Result<T, Fault> {
         let mut request = self.request(&KEEP, call);
-        self.run(Lane::Ordinary, request.key(&self.server.keys.lock(name)[..]).arg(argument)).await
+        self.run(lane, request.key(&self.server.keys.lock(name)[..]).arg(argument)).await
     }
 
     async fn change(&self, name: &Name, call: &str, key: &Key) -> Result<(), Fault> {
@@ -84,13 +96,14 @@ impl RedisSession {
                     .into(),
             ));
         }
-        self.run_on(name, call, key).await
+        self.run_on(Lane::Ordinary, name, call, key).await
     }
 
     async fn renew(&self, batch: &[(Name, EntryId)]) -> Result<Vec<(EntryId, Health)>, Fault> {
         let mut request = self.request(&KEEP, "heartbeat");
         for (name, id) in batch {
             request.key(&self.server.keys.lock(name)[..]).arg(id.to_string());
+            request.arg(self.mailroom.ticket_argument(*id));
         }
         let unsound: Vec<(usize, Vec<u8>)> = self.run(Lane::Heartbeat, &request).await?;
         let health = |flaw: &[u8]| if flaw == b"gone" { Health::Gone } else { Health::Broken };
@@ -120,7 +133,8 @@ impl Session for RedisSession {
 
     async fn inspect(&self, name: &Name, limit: Option<usize>) -> Result<Vec<Stored>, Fault> {
         let last_rank = limit.and_then(|limit| i32::try_from(limit.saturating_sub(1)).ok()).unwrap_or(-1);
-        Ok(reply::stored(self.run_on(name, "inspect", &last_rank.to_string()).await?))
+        let lane = if limit.is_some_and(|limit| limit <= FEW_RECORDS) { Lane::Ordinary } else { Lane::Bulk };
+        Ok(reply::stored(self.run_on(lane, name, "inspect", &last_rank.to_string()).await?))
     }
 
     async fn names(&self, prefix: &str) -> Result<Vec<Name>, Fault> {

@@ -35,6 +35,14 @@ local function id_with(ticket)
   return call('ZRANGE', queue, ticket, ticket, 'BYSCORE', 'LIMIT', '0', '1')[1]
 end
 
+-- Like `flaw`, for an entry that may not exist. `ticket` is empty until its owner knows it. An add that lands
+-- late can bring an id back with another ticket, and that is not the owner's entry.
+local function ailment(id, ticket)
+  local score = tonumber(call('ZSCORE', queue, id) or '')
+  if not score or (ticket ~= '' and score ~= tonumber(ticket)) then return 'gone' end
+  return flaw(id)
+end
+
 local calls = {}
 
 function calls.read(id, depth)
@@ -58,17 +66,21 @@ function calls.add(id, depth, record, channel)
   return view(rank, depth)
 end
 
-function calls.remove(id)
+-- Answers 1 if the entry was still its owner's, and 0 if it had gone.
+function calls.remove(id, ticket)
   open(1)
+  local gone = ailment(id, ticket) == 'gone'
   remove(id)
+  return gone and 0 or 1
 end
 
--- Takes an id for each lock, and answers with the place in that list and the flaw of each unsound one.
+-- Takes an id and a ticket for each lock, and answers with the index and the flaw of each unsound one.
 function calls.heartbeat(...)
-  local unsound = {}
-  for i, id in ipairs({...}) do
+  local given, unsound = {...}, {}
+  for i = 1, #given / 2 do
+    local id, ticket = given[2 * i - 1], given[2 * i]
     open(4 * i - 3)
-    local found = not call('ZSCORE', queue, id) and 'gone' or flaw(id)
+    local found = ailment(id, ticket)
     if found ~= 'gone' then renew(id) end
     if found then unsound[#unsound + 1] = {i - 1, found} end
   end

@@ -18,9 +18,13 @@ do
   end
 
   if name == 'remove' then
-    local front = try('ZRANGE', queue, '0', '1') or {}
-    if #front == 1 and front[1] == id and try('GET', main) == CLAIM and try('HEXISTS', entries, 'unclaimed') == 0 then
-      return call('DEL', main, queue, leases, entries)
+    local front = try('ZRANGE', queue, '0', '1', 'WITHSCORES') or {}
+    if #front == 2 and front[1] == id and tonumber(front[2]) == tonumber(ARGV[4]) and try('GET', main) == CLAIM then
+      local marks = try('HMGET', entries, 'unclaimed', id .. ':mark')
+      if marks and not marks[1] and not marks[2] then
+        call('DEL', main, queue, leases, entries)
+        return 1
+      end
     end
   end
 end

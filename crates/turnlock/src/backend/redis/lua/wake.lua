@@ -32,6 +32,7 @@ end
 -- Visits the entries that can hold together with the head, from a rank on.
 local function each_in_front(from, visit)
   local head = id_at('0')
+  if not head then return end
   local seats = room(head)
   for rank = from, math.min(seats, size) - 1 do
     local id = rank == 0 and head or id_at(rank)
@@ -41,15 +42,18 @@ local function each_in_front(from, visit)
 end
 
 local function wake_front()
+  local head = id_at('0')
+  if not head then return end
   -- Nobody announces the end of an obstacle, so the head has to learn that it is the one to poll.
-  if obstacle then tell(id_at('0'), 0) else each_in_front(0, tell) end
+  if obstacle then tell(head, 0) else each_in_front(0, tell) end
 end
 
 -- Wakes only those that an entry with this rank and this room may have held up.
 local function wake_after(rank, seats)
   if rank == 0 and (obstacle or seats == 1) then return wake_front() end
-  if obstacle then return end
-  local front_seats = room(id_at('0'))
+  local head = not obstacle and id_at('0')
+  if not head then return end
+  local front_seats = room(head)
   if rank >= front_seats or (rank > 1 and room(id_at(rank - 1)) ~= front_seats) then return end
   -- One of the front's own kind frees just its last seat.
   each_in_front(seats == front_seats and seats - 1 or rank, tell)
