@@ -86,7 +86,7 @@ impl Listeners {
             Some(connection) => connection,
             None => Connection::open(&self.settings, patience.connect).await?,
         };
-        let mut rows = connection.run(batch, ROUND + patience.answer).await?.into_iter();
+        let mut rows = connection.run(batch, ROUND + patience.answer).await?.rows.into_iter();
         self.idle.lock().push(connection);
         let timed_out = row::parse::<(Option<i64>, Option<i64>)>(rows.next())?;
         Ok((!matches!(timed_out[..], [(Some(0), _)]), row::parse(rows)?))

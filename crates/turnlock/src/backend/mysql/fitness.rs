@@ -20,7 +20,7 @@ const SURVEY: &str = "\
 /// Runs `setup` in the same round trip.
 pub(super) async fn check(connection: &mut Connection, setup: &str, limit: Duration) -> Result<(), Fault> {
     let facts = connection.run(&format!("{setup};{SURVEY}"), limit).await?;
-    let facts = Facts(row::parse(facts)?.into_iter().collect());
+    let facts = Facts(row::parse(facts.rows)?.into_iter().collect());
     facts.check_server()?;
     facts.check_tables()?;
     if facts.is_on("log_bin") && facts.get("binlog_format") == "STATEMENT" {

@@ -10,7 +10,7 @@ use mysql_async::Row;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::time::{Instant, timeout};
 
-use super::connection::Connection;
+use super::connection::{Answer, Connection};
 use super::settings::{Patience, Settings};
 use super::{fault, sql};
 use crate::backend::{EntryId, Fault};
@@ -45,19 +45,14 @@ impl Lanes {
         Self { work: std::array::from_fn(|_| Lane::new(settings)), heartbeat: Lane::new(settings) }
     }
 
-    /// The lane that has a call about `name`, so that entries join in the order of asking. Failing that, the
-    /// first with room, or else the least busy.
+    /// The lane that has an add of `name`, so that entries join in the order of asking, or else a removal of
+    /// it. Failing that, the first with room, or else the least busy.
     pub(super) fn pick(&self, name: Option<&Name>) -> &Arc<Lane> {
-        let rank = |lane: &&Arc<Lane>| {
-            let calls = lane.calls.lock();
-            let follows = name.is_some_and(|name| calls.by_name.contains_key(name));
-            (!follows, calls.total.max(CALLS_BEFORE_SPILLING - 1))
-        };
-        self.work.iter().min_by_key(rank).unwrap_or(&self.work[0])
+        self.work.iter().min_by_key(|lane| lane.calls.lock().rank(name)).unwrap_or(&self.work[0])
     }
 
     pub(super) async fn run(&self, batch: String) -> Result<Vec<Row>, Fault> {
-        self.pick(None).run(None, batch, Bell::Untouched).await
+        Ok(self.pick(None).run(None, batch, Bell::Untouched).await?.rows)
     }
 
     /// Borrows the first lane if that is soon free and the heartbeat is `short`, to save a connection.
@@ -71,7 +66,7 @@ impl Lanes {
             Some(state) => state,
             None => self.heartbeat.state.clone().lock_owned().await,
         };
-        detach(state, batch, Bell::Untouched, settings.heartbeat_patience()).await
+        Ok(detach(state, batch, Bell::Untouched, settings.heartbeat_patience()).await?.rows)
     }
 
     /// Rings the bells of entries that are no longer `wanted`. Of the connections that were not used since
@@ -131,13 +126,8 @@ impl Lane {
         })
     }
 
-    pub(super) async fn run(
-        &self,
-        name: Option<&Name>,
-        batch: String,
-        bell: Bell,
-    ) -> Result<Vec<Row>, Fault> {
-        let _call = Call::count(self, name);
+    pub(super) async fn run(&self, name: Option<&Name>, batch: String, bell: Bell) -> Result<Answer, Fault> {
+        let _call = Call::count(&self.calls, name, bell);
         let queued = Instant::now();
         let state = self.state.clone().lock_owned().await;
         match &state.outage {
@@ -152,33 +142,48 @@ impl Lane {
 #[derive(Default)]
 struct Calls {
     total: usize,
-    by_name: HashMap<Name, usize>,
+    adds: HashMap<Name, usize>,
+    removals: HashMap<Name, usize>,
+}
+
+impl Calls {
+    /// The lane with the lowest rank gets the next call about `name`.
+    fn rank(&self, name: Option<&Name>) -> impl Ord + use<> {
+        let lacks = |calls: &HashMap<Name, usize>| !name.is_some_and(|name| calls.contains_key(name));
+        (lacks(&self.adds), lacks(&self.removals), self.total.max(CALLS_BEFORE_SPILLING - 1))
+    }
+
+    fn by_name(&mut self, bell: Bell) -> &mut HashMap<Name, usize> {
+        if matches!(bell, Bell::Hold(_)) { &mut self.adds } else { &mut self.removals }
+    }
 }
 
 struct Call<'a> {
-    lane: &'a Lane,
+    calls: &'a parking_lot::Mutex<Calls>,
     name: Option<&'a Name>,
+    bell: Bell,
 }
 
 impl<'a> Call<'a> {
-    fn count(lane: &'a Lane, name: Option<&'a Name>) -> Self {
-        let mut calls = lane.calls.lock();
-        calls.total += 1;
+    fn count(calls: &'a parking_lot::Mutex<Calls>, name: Option<&'a Name>, bell: Bell) -> Self {
+        let mut counts = calls.lock();
+        counts.total += 1;
         if let Some(name) = name {
-            *calls.by_name.entry(name.clone()).or_default() += 1;
+            *counts.by_name(bell).entry(name.clone()).or_default() += 1;
         }
-        Self { lane, name }
+        Self { calls, name, bell }
     }
 }
 
 impl Drop for Call<'_> {
     fn drop(&mut self) {
-        let mut calls = self.lane.calls.lock();
+        let mut calls = self.calls.lock();
         calls.total -= 1;
+        let by_name = calls.by_name(self.bell);
         if let Some(name) = self.name
-            && let Some((name, count @ 2..)) = calls.by_name.remove_entry(name)
+            && let Some((name, count @ 2..)) = by_name.remove_entry(name)
         {
-            calls.by_name.insert(name, count - 1);
+            by_name.insert(name, count - 1);
         }
     }
 }
@@ -189,7 +194,7 @@ async fn detach(
     batch: String,
     bell: Bell,
     patience: Patience,
-) -> Result<Vec<Row>, Fault> {
+) -> Result<Answer, Fault> {
     let task = tokio::spawn(async move { state.run(&batch, bell, patience).await });
     task.await.map_err(|error| Fault::Unreachable(format!("the MySQL driver stopped: {error}")))?
 }
@@ -204,13 +209,17 @@ struct State {
 }
 
 impl State {
-    async fn run(&mut self, batch: &str, bell: Bell, patience: Patience) -> Result<Vec<Row>, Fault> {
+    async fn run(&mut self, batch: &str, bell: Bell, patience: Patience) -> Result<Answer, Fault> {
         self.used = true;
         let (reused, started) = (self.connection.is_some(), Instant::now());
         let mut outcome = self.attempt(batch, bell, patience).await;
         // A connection that died while idle says nothing about the server.
         if reused && matches!(outcome, Err(Fault::Unreachable(_))) && started.elapsed() < patience.answer {
-            outcome = self.attempt(batch, bell, patience).await;
+            // The first attempt may have taken effect, and only its answer been lost.
+            outcome = self
+                .attempt(batch, bell, patience)
+                .await
+                .map(|answer| Answer { changed_nothing: false, ..answer });
         }
         let outcome = outcome.map_err(|fault| fault::at(&self.settings.address, fault));
         if let Err(fault @ Fault::Unreachable(_)) = &outcome {
@@ -219,7 +228,7 @@ impl State {
         outcome
     }
 
-    async fn attempt(&mut self, batch: &str, bell: Bell, patience: Patience) -> Result<Vec<Row>, Fault> {
+    async fn attempt(&mut self, batch: &str, bell: Bell, patience: Patience) -> Result<Answer, Fault> {
         // Both come back only on success.
         let mut bells = std::mem::take(&mut self.bells);
         let mut connection = match self.connection.take() {
@@ -233,9 +242,9 @@ impl State {
             Bell::Ring(id) if bells.remove(&id) => &format!("{batch};{}", sql::ring_bell(id)),
             _ => batch,
         };
-        let rows = connection.run(batch, patience.answer).await?;
+        let answer = connection.run(batch, patience.answer).await?;
         (self.connection, self.bells) = (Some(connection), bells);
-        Ok(rows)
+        Ok(answer)
     }
 
     async fn close(&mut self) {
@@ -243,5 +252,24 @@ impl State {
         if let Some(connection) = self.connection.take() {
             connection.close().await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_add_follows_a_pending_add_before_a_pending_removal() {
+        let (name, id) = (Name::new("a").unwrap(), EntryId(uuid::Uuid::nil()));
+        let lanes: [parking_lot::Mutex<Calls>; 3] = Default::default();
+        let picked = || (0..lanes.len()).min_by_key(|&lane| lanes[lane].lock().rank(Some(&name)));
+        let removal = Call::count(&lanes[1], Some(&name), Bell::Ring(id));
+        let adds = [(); 2].map(|()| Call::count(&lanes[2], Some(&name), Bell::Hold(id)));
+        assert_eq!(picked(), Some(2));
+        drop(adds);
+        assert_eq!(picked(), Some(1));
+        drop(removal);
+        assert_eq!(picked(), Some(0));
     }
 }

@@ -5,7 +5,8 @@
 //! - A ticket is taken and its row inserted under one row lock, so tickets commit in order.
 //! - An entry is gone only once its row is deleted. An expired row still counts until a `DELETE` has
 //!   checked its lease under the row's lock, so no heartbeat can bring back what somebody has passed.
-//! - Every transaction travels as one batch, so a frozen client holds no row lock.
+//! - Every transaction travels as one batch, so a frozen client holds no row lock. If the batch fails
+//!   halfway, the server ends the connection within two seconds.
 //!
 //! The server cannot push. A [`doorbell`] tells a waiter when to look, and the [`lookout`] polls for those
 //! that have none. Neither is ever the truth.

@@ -84,9 +84,11 @@ impl Place for MySqlPlace {
     async fn add(&mut self, depth: Depth) -> Result<News, Fault> {
         let lease = self.shared.settings.lease;
         let heartbeats = self.shared.heartbeats.load(Ordering::Relaxed);
-        let batch = sql::add(&self.name, self.id, &self.record.encode(), lease, rows_for(depth));
+        let batch =
+            sql::add(&self.name, self.id, &self.record.encode(), &self.shared.settings, rows_for(depth));
         let lane = self.lane.insert(self.shared.lanes.pick(Some(&self.name)).clone());
-        let mut queue = row::parse::<Entry>(lane.run(Some(&self.name), batch, Bell::Hold(self.id)).await?)?;
+        let mut queue =
+            row::parse::<Entry>(lane.run(Some(&self.name), batch, Bell::Hold(self.id)).await?.rows)?;
         let own = queue.first().map(|first| first.key.clone()).filter(|key| key.id == self.id.to_string());
         let Some(own) = own else { return Ok(News::Evicted) };
         self.shared.places.lock().insert(self.id, Some(own.ticket));
@@ -137,11 +139,12 @@ impl Place for MySqlPlace {
 
     async fn remove(&mut self) -> Result<Health, Fault> {
         let Some(lane) = &self.lane else { return Ok(Health::Gone) };
-        lane.run(Some(&self.name), sql::remove(&self.name, self.id), Bell::Ring(self.id)).await?;
+        let answer =
+            lane.run(Some(&self.name), sql::remove(&self.name, self.id), Bell::Ring(self.id)).await?;
         if let Some(key) = &self.key {
             self.shared.lookout.announce(key);
         }
-        Ok(Health::Sound)
+        Ok(if answer.changed_nothing { Health::Gone } else { Health::Sound })
     }
 }
 

@@ -63,6 +63,11 @@ impl Settings {
         }
     }
 
+    /// How long the server keeps a quiet connection.
+    pub(super) fn idle_limit(&self) -> Duration {
+        self.upkeep_period() * 4
+    }
+
     /// How often dead rows are swept, and idle connections closed or kept alive.
     pub(super) fn upkeep_period(&self) -> Duration {
         self.lease.max(Duration::from_secs(3))

@@ -7,11 +7,15 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
+use super::settings::Settings;
 use crate::backend::EntryId;
 use crate::name::Name;
 
 /// How many ids one statement names. Keeps a batch under 64 KB, and its row locks brief.
 pub(super) const CHUNK: usize = 500;
+
+/// How many seconds the server waits for a client whose add has failed halfway, and so holds a row lock.
+const STRANDED_SECONDS: u32 = 2;
 
 /// The time at which the statement began.
 const NOW: &str = "UTC_TIMESTAMP(6)";
@@ -86,21 +90,31 @@ pub(super) fn set_up_session(lock_wait: Duration, idle: Duration) -> String {
 /// Adds an entry, or renews it if it exists, and then reads as [`queue_up_to`] does.
 ///
 /// The counter's row stays locked until the commit, so every lower ticket of this name is visible to the
-/// read. `LAST_INSERT_ID` carries the ticket along. The lease is set by the second statement, and so starts
+/// read. `LAST_INSERT_ID` carries the ticket along. The lease is set by the second insert, and so starts
 /// after the wait for that lock.
-pub(super) fn add(name: &Name, id: EntryId, record: &str, lease: Duration, rows: Option<usize>) -> String {
+///
+/// Turning `autocommit` off begins the transaction and turning it on commits it. That way the short
+/// `wait_timeout`, which stays only if an error skips the commit, costs no statement of its own.
+pub(super) fn add(
+    name: &Name,
+    id: EntryId,
+    record: &str,
+    settings: &Settings,
+    rows: Option<usize>,
+) -> String {
     let slot = Sha256::digest(name.as_bytes())[0];
     let clock = format!("TIMESTAMPDIFF(MICROSECOND, '1970-01-01', {NOW})");
     let read = queue_up_to(name, "LAST_INSERT_ID()", rows);
-    let (name, record, end) = (text(name), text(record), lease_end(lease));
+    let (name, record, end) = (text(name), text(record), lease_end(settings.lease));
+    let idle = settings.idle_limit().as_secs();
     format!(
-        "START TRANSACTION;\
+        "SET autocommit = 0, wait_timeout = {STRANDED_SECONDS};\
          INSERT INTO turnlock_counters (slot, ticket) VALUES ({slot}, LAST_INSERT_ID({clock})) \
            ON DUPLICATE KEY UPDATE ticket = LAST_INSERT_ID(GREATEST(ticket + 1, {clock}));\
          INSERT INTO turnlock_entries (name, ticket, id, created_at, expires_at, record) \
            VALUES ({name}, LAST_INSERT_ID(), '{id}', {NOW}, {end}, {record}) \
            ON DUPLICATE KEY UPDATE ticket = LAST_INSERT_ID(ticket), expires_at = GREATEST(expires_at, {end});\
-         COMMIT;{read}"
+         SET autocommit = 1, wait_timeout = {idle};{read}"
     )
 }
 

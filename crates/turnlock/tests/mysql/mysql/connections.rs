@@ -1,6 +1,7 @@
 //! What locks cost in connections and round trips.
 
 use futures_util::future::try_join_all;
+use mysql_async::prelude::Queryable;
 use testbed::{Direction, Proxy};
 use turnlock::Client;
 
@@ -70,4 +71,30 @@ async fn holding_or_awaiting_a_thousand_names_takes_eight_connections_at_most() 
     for proxy in proxies {
         assert!(proxy.peak_connections() <= 8, "{} connections", proxy.peak_connections());
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_release_that_is_repeated_on_a_new_connection_is_no_loss() {
+    let database = Database::new();
+    let (proxy, client) = proxied(&database).await;
+    let held = client.lock("a").await.unwrap();
+    let lost = proxy.lose_reply_to(b"DELETE FROM turnlock_entries WHERE id");
+    held.release().await.unwrap();
+    assert!(lost.fired());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_add_that_fails_halfway_while_its_client_is_cut_off_frees_the_counter() {
+    let database = Database::new();
+    let ((proxy, client), other) = (proxied(&database).await, database.client().await);
+    let mut rival = database.begin("SELECT * FROM turnlock_entries FOR UPDATE").await;
+    let _waiter = wait_for(&client, "a");
+    database.await_statement("INSERT INTO turnlock_entries");
+    proxy.silence(Direction::Both);
+    let insert = database
+        .sql("SELECT id FROM information_schema.processlist WHERE db = DATABASE() AND info LIKE 'INSERT%'");
+    database.sql(&format!("KILL QUERY {insert}"));
+    rival.query_drop("COMMIT").await.unwrap();
+
+    soon(other.lock("a")).await.unwrap().release().await.unwrap();
 }

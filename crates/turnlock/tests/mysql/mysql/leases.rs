@@ -74,7 +74,7 @@ async fn a_repeated_add_renews_the_entry_that_it_finds() {
     let database = Database::new();
     let proxy = Proxy::to(database.server.addr());
     let client = connect(&(database.url_as("root", proxy.addr()) + "?lease=1h")).await;
-    let lost = proxy.lose_reply_to(b"START TRANSACTION");
+    let lost = proxy.lose_reply_to(b"INSERT INTO turnlock_entries (name");
     let held = client.lock("a").await.unwrap();
     assert!(lost.fired());
     let entries =
