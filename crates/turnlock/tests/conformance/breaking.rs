@@ -75,6 +75,19 @@ async fn a_forced_break_removes_one_holder_at_once(site: &Site) {
     assert_eq!(holders, [Some(kept.token()), Some(next.token())]);
 }
 
+async fn a_release_right_after_a_forced_break_says_lost(site: &Site) {
+    let [holder, operator] = site.clients().await;
+    let [alone, replaced] = [holder.lock("a").await.unwrap(), holder.lock("b").await.unwrap()];
+    assert!(soon(operator.break_lock("a", alone.token()).force()).await.unwrap());
+    fails(ErrorKind::Lost, alone.release().await);
+
+    assert!(soon(operator.break_lock("b", replaced.token()).force()).await.unwrap());
+    let next = soon(operator.lock("b")).await.unwrap();
+    fails(ErrorKind::Lost, replaced.release().await);
+    assert_eq!(site.status("b").await.holders()[0].token(), Some(next.token()));
+    next.release().await.unwrap();
+}
+
 async fn a_forcibly_broken_holder_learns_at_its_next_heartbeat(site: &Site) {
     let client = site.client_with_lease(2 * site.short_lease()).await;
     let guard = client.lock("a").await.unwrap();
@@ -108,6 +121,7 @@ on_every_backend! {
     Ordinary:
         a_break_is_shown_and_ends_when_the_holder_lets_go,
         a_forced_break_removes_one_holder_at_once,
+        a_release_right_after_a_forced_break_says_lost,
         a_stale_token_or_a_waiters_breaks_nothing;
     Timed:
         a_broken_holder_has_time_to_stop_before_the_next_is_granted,
