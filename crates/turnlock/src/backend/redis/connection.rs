@@ -51,6 +51,9 @@ impl Connection {
         occasion: Occasion,
     ) -> Result<Arc<Self>, Fault> {
         let opened = Self::set_up(&server, mailroom, occasion).await;
+        if opened.is_ok() && occasion == Occasion::Reconnect {
+            tracing::info!(target: "turnlock", server = %server.host, "reconnect");
+        }
         opened.map(Arc::new).map_err(|fault| fault::at(&server.host, fault))
     }
 
