@@ -150,7 +150,7 @@ mod tests {
         let (connection, mut driver) = backend().connect().await.unwrap();
         tokio::spawn(async move { driver.run().await });
         let (client, path) = (&connection.client, format!("/{}", unique("childless")));
-        assert_eq!(parents::create(client, &[&path], Acls::anyone_all()).await, None);
+        parents::create(client, &[&path], Acls::anyone_all()).await.unwrap();
         let reaped = async {
             while client.check_stat(&path).await.unwrap().is_some() {
                 tokio::time::sleep(Duration::from_millis(10)).await;
