@@ -62,10 +62,9 @@ impl Store {
         token: Token,
     ) -> Result<Order, Refusal> {
         let (left, token) = (stock - 1, i64::from(token));
-        let update = format!(
-            "UPDATE products SET stock = {left}, fence = {token} + 1 WHERE id = {product} AND fence = {token}"
-        );
-        self.place_order(product, left, &update).await?.ok_or(Refusal::StaleToken)
+        let row = format!("id = {product} AND fence = {token}");
+        let change = format!("stock = {left}, fence = {token} + 1");
+        self.place_order(&row, &change, left).await?.ok_or(Refusal::StaleToken)
     }
 
     /// Unfenced, for the baseline.
@@ -81,17 +80,20 @@ impl Store {
     /// Unfenced, for the baseline.
     pub(crate) async fn deduct(&self, product: u32, stock: u32) -> Result<Order, Refusal> {
         let left = stock - 1;
-        let update = format!("UPDATE products SET stock = {left} WHERE id = {product}");
-        self.place_order(product, left, &update).await?.ok_or(Refusal::NoSuchProduct)
+        let (row, change) = (format!("id = {product}"), format!("stock = {left}"));
+        self.place_order(&row, &change, left).await?.ok_or(Refusal::NoSuchProduct)
     }
 
-    /// In one transaction, runs `update` and, if that changed the row, records an order.
-    async fn place_order(&self, product: u32, left: u32, update: &str) -> Result<Option<Order>, Refusal> {
+    /// In one transaction, records an order and makes `change` to the product, if one matches `row`.
+    ///
+    /// No statement goes by `ROW_COUNT()`: when an instance dies in mid-batch, MariaDB loses that count and
+    /// still runs the rest.
+    async fn place_order(&self, row: &str, change: &str, left: u32) -> Result<Option<Order>, Refusal> {
         let sql = format!(
             "START TRANSACTION;
-             {update};
-             INSERT INTO orders (product) SELECT {product} FROM DUAL WHERE ROW_COUNT() = 1;
-             SELECT LAST_INSERT_ID() FROM DUAL WHERE ROW_COUNT() = 1;
+             INSERT INTO orders (product) SELECT id FROM products WHERE {row} FOR UPDATE;
+             SELECT LAST_INSERT_ID() FROM products WHERE {row};
+             UPDATE products SET {change} WHERE {row};
              COMMIT"
         );
         Ok(self.batch(&sql).await.map_err(Refusal::Database)?.map(|order| Order { order, left }))
@@ -125,7 +127,7 @@ async fn last_row<T: FromRow + Send + 'static>(
 
 #[cfg(test)]
 mod mysql {
-    use testbed::{Kind, Server, unique};
+    use testbed::{Kind, Proxy, Server, eventually, unique};
 
     use super::{Refusal, Store};
 
@@ -148,6 +150,26 @@ mod mysql {
         let books =
             format!("SELECT stock, (SELECT COUNT(*) FROM {database}.orders) FROM {database}.products");
         assert_eq!(server.sql(&books), "999\t1");
+        server.sql(&format!("DROP DATABASE {database}"));
+    }
+
+    #[tokio::test]
+    async fn a_sale_cut_off_in_mid_batch_is_booked_whole_or_not_at_all() {
+        let (server, database) = (Server::shared(Kind::sql()), unique("shop"));
+        server.sql(&format!("CREATE DATABASE {database}"));
+        let proxy = Proxy::to(server.addr());
+        let sessions = format!("SELECT COUNT(*) FROM information_schema.processlist WHERE db = '{database}'");
+        for _ in 0..20 {
+            let store = Store::open(&format!("mysql://root@{}/{database}", proxy.addr())).await.unwrap();
+            let stock = store.read(1).await.unwrap();
+            proxy.lose_reply_to(b"INSERT INTO orders");
+            assert!(matches!(store.deduct(1, stock).await, Err(Refusal::Database(_))));
+            proxy.reset();
+            eventually("the batch to end", || server.sql(&sessions) == "0");
+        }
+        let books =
+            format!("SELECT stock + (SELECT COUNT(*) FROM {database}.orders) FROM {database}.products");
+        assert_eq!(server.sql(&books), "1000");
         server.sql(&format!("DROP DATABASE {database}"));
     }
 }
