@@ -1,6 +1,7 @@
 //! Project chores, run as `cargo xtask`.
 
 mod cargo;
+mod compare;
 mod drill;
 mod packages;
 mod servers;
@@ -18,6 +19,8 @@ enum Chore {
     Test(test::Args),
     /// Run ZooKeeper, MariaDB and Redis on loopback, in the background
     Servers(servers::Args),
+    /// Measure turnlock and other locks side by side
+    Compare(compare::Args),
     /// Run clients against real servers under injected faults, and check the promises
     Drill(drill::Args),
 }
@@ -26,6 +29,7 @@ fn main() -> ExitCode {
     let outcome = match Chore::parse() {
         Chore::Test(args) => test::run(args),
         Chore::Servers(args) => servers::run(args),
+        Chore::Compare(args) => compare::run(args),
         Chore::Drill(args) => drill::run(args),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,0 +1,113 @@
+//! The locks that are driven from Rust, as one task sees them.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Opts, OptsBuilder};
+
+const RETRY: Duration = Duration::from_millis(50);
+const DUPLICATE_KEY: u16 = 1062;
+const DEADLOCK: u16 = 1213;
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub(crate) enum Driver {
+    Turnlock,
+    UniqueKey,
+    GetLock,
+    Flock,
+    Nothing,
+}
+
+pub(super) enum Handle {
+    Turnlock(turnlock::Client),
+    UniqueKey(Conn),
+    GetLock(Conn),
+    Flock(File),
+    Nothing,
+}
+
+impl Driver {
+    /// One client's handles, one for each of `names`. Only turnlock's tasks share their connections.
+    pub(super) async fn connect(self, url: &str, names: &[String]) -> Result<Vec<Handle>> {
+        let mut handles = Vec::new();
+        for name in names {
+            handles.push(match (self, handles.first()) {
+                (_, Some(Handle::Turnlock(client))) => Handle::Turnlock(client.clone()),
+                (Driver::Turnlock, _) => Handle::Turnlock(turnlock::connect(url).await?),
+                (Driver::UniqueKey, _) => {
+                    let mut connection = mysql(url).await?;
+                    let table = "CREATE TABLE IF NOT EXISTS unique_key (name VARBINARY(255) PRIMARY KEY)";
+                    connection.query_drop(table).await?;
+                    Handle::UniqueKey(connection)
+                }
+                (Driver::GetLock, _) => Handle::GetLock(mysql(url).await?),
+                (Driver::Flock, _) => {
+                    let folder = Path::new(url.trim_start_matches("local://")).with_file_name("flock");
+                    fs::create_dir_all(&folder)?;
+                    Handle::Flock(File::create(folder.join(name))?)
+                }
+                (Driver::Nothing, _) => Handle::Nothing,
+            });
+        }
+        Ok(handles)
+    }
+}
+
+async fn mysql(url: &str) -> Result<Conn> {
+    Ok(Conn::new(OptsBuilder::from_opts(Opts::from_url(url)?).prefer_socket(false)).await?)
+}
+
+impl Handle {
+    /// Takes the lock, calls `inside`, and waits for the release.
+    pub(super) async fn with<T>(&mut self, name: &str, inside: impl FnOnce() -> T) -> Result<T> {
+        let outcome;
+        match self {
+            Handle::Turnlock(client) => {
+                let guard = client.lock(name).await?;
+                outcome = inside();
+                guard.release().await?;
+            }
+            Handle::UniqueKey(connection) => {
+                while let Err(error) =
+                    connection.exec_drop("INSERT INTO unique_key VALUES (?)", (name,)).await
+                {
+                    match error {
+                        mysql_async::Error::Server(busy)
+                            if [DUPLICATE_KEY, DEADLOCK].contains(&busy.code) =>
+                        {
+                            tokio::time::sleep(RETRY).await;
+                        }
+                        other => return Err(other.into()),
+                    }
+                }
+                outcome = inside();
+                connection.exec_drop("DELETE FROM unique_key WHERE name = ?", (name,)).await?;
+            }
+            Handle::GetLock(connection) => {
+                let granted: Option<u8> = connection.exec_first("SELECT GET_LOCK(?, 60)", (name,)).await?;
+                ensure!(granted == Some(1), "GET_LOCK timed out");
+                outcome = inside();
+                connection.exec_drop("DO RELEASE_LOCK(?)", (name,)).await?;
+            }
+            Handle::Flock(file) => {
+                file.lock().context("flock")?;
+                outcome = inside();
+                file.unlock()?;
+            }
+            Handle::Nothing => outcome = inside(),
+        }
+        Ok(outcome)
+    }
+
+    pub(super) async fn close(self) -> Result<()> {
+        match self {
+            Handle::Turnlock(client) => client.close().await?,
+            Handle::UniqueKey(connection) | Handle::GetLock(connection) => connection.disconnect().await?,
+            Handle::Flock(_) | Handle::Nothing => {}
+        }
+        Ok(())
+    }
+}
