@@ -44,6 +44,12 @@ impl LeaseClock {
         }
     }
 
+    /// Lets the model checker show that the grace is needed.
+    #[cfg(test)]
+    pub(super) fn drop_grace(&mut self) {
+        self.grace = Duration::ZERO;
+    }
+
     pub(super) fn interval(&self) -> Duration {
         self.terms.lease / 6
     }

@@ -8,6 +8,8 @@
 
 mod entries;
 mod lease;
+#[cfg(test)]
+mod model;
 mod requests;
 pub(crate) mod rule;
 mod sessions;

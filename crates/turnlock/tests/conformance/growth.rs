@@ -93,8 +93,10 @@ async fn ten_thousand_locks_and_a_thousand_waits_fit_in_one_client(site: &Site) 
     .await;
 
     tokio::time::sleep(lease.saturating_sub(held.elapsed())).await;
+    let listed = other.list("mine").await.unwrap().len();
+    // Asked afterwards, so that a short list can only mean guards that outlived their entries.
     assert_eq!(child.ask("held"), "10000");
-    assert_eq!(other.list("mine").await.unwrap().len(), 10_000);
+    assert_eq!(listed, 10_000);
     assert!(count(&child, "task") <= threads + 8, "{} threads", count(&child, "task"));
     assert!(count(&child, "fd") <= 64, "{} open files", count(&child, "fd"));
 

@@ -1,0 +1,142 @@
+//! The real engine, with plain data in place of its I/O thread and its users.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::{LEASE, Tick, time};
+use crate::config::Fairness;
+use crate::engine::sessions::Link;
+use crate::engine::{
+    Ask, Effect, Engine, Fault, Health, News, Renewal, RequestId, SessionId, Slot, Standing, Step, Terms,
+};
+use crate::mode::Mode;
+use crate::token::Token;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum User {
+    Unasked,
+    Waiting(RequestId),
+    Holding(RequestId),
+    /// Told of its loss at that tick. It takes a sixth of the lease to stop.
+    Stopping(RequestId, Tick),
+    Done,
+}
+
+/// A call on its way to the server, or with its answer on the way back.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Call<Q, A> {
+    pub(super) question: Q,
+    pub(super) answer: Option<Result<A, Fault>>,
+}
+
+pub(super) type Heartbeat = Call<(SessionId, Vec<Slot>), Vec<(Slot, Health)>>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Client {
+    pub(super) engine: Engine,
+    pub(super) users: Vec<User>,
+    /// One for each started entry.
+    pub(super) calls: BTreeMap<Slot, Call<Step, News>>,
+    pub(super) heartbeat: Option<Heartbeat>,
+}
+
+impl Client {
+    pub(super) fn new(users: usize) -> Self {
+        let engine = Engine::new(Fairness::Batched);
+        Self { engine, users: vec![User::Unasked; users], calls: BTreeMap::new(), heartbeat: None }
+    }
+
+    pub(super) fn open(&mut self, now: Tick, renewal: Renewal, has_grace: bool) -> SessionId {
+        let terms = Terms { lease: Duration::from_secs(LEASE.into()), renewal };
+        let session = self.engine.opened(time(now), time(now), terms);
+        if let (Link::Open(_, lease), false) = (&mut self.engine.link, has_grace) {
+            lease.drop_grace();
+        }
+        session
+    }
+
+    pub(super) fn ask(&mut self, now: Tick, user: usize, mode: Mode) {
+        self.users[user] = User::Waiting(self.engine.ask(time(now), Ask::plain(mode)));
+    }
+
+    pub(super) fn leave(&mut self, now: Tick, user: usize) {
+        if let User::Waiting(id) | User::Holding(id) | User::Stopping(id, _) = self.users[user] {
+            self.engine.leave(time(now), id);
+        }
+        self.users[user] = User::Done;
+    }
+
+    pub(super) fn is_held(&self, now: Tick, user: usize) -> bool {
+        matches!(self.users[user], User::Holding(id) | User::Stopping(id, _)
+            if matches!(self.engine.clone().standing(time(now), id), Standing::Held(_)))
+    }
+
+    pub(super) fn deliver(&mut self, now: Tick, slot: Slot) {
+        let Some(Call { question, answer: Some(answer) }) = self.calls.remove(&slot) else { return };
+        match (question, answer) {
+            (Step::Remove, Ok(_)) => self.engine.removed(time(now), slot),
+            (Step::Remove, Err(_)) => {}
+            (_, answer) => self.engine.answered(time(now), slot, answer),
+        }
+        self.next_step(now, slot);
+    }
+
+    pub(super) fn deliver_heartbeat(&mut self, now: Tick) {
+        if let Some(Call { question: (session, _), answer: Some(answer) }) = self.heartbeat.take() {
+            self.engine.heartbeat_answered(time(now), session, answer);
+        }
+    }
+
+    fn next_step(&mut self, now: Tick, slot: Slot) {
+        match self.engine.step(time(now), slot) {
+            Step::Done => drop(self.calls.remove(&slot)),
+            question => drop(self.calls.insert(slot, Call { question, answer: None })),
+        }
+    }
+
+    /// Carries out the engine's effects as the I/O thread would. Returns the grants among them.
+    pub(super) fn settle(&mut self, now: Tick) -> Vec<Token> {
+        self.engine.advance(time(now));
+        let mut grants = Vec::new();
+        while !self.engine.effects.is_empty() {
+            for effect in self.engine.take_effects() {
+                match effect {
+                    Effect::Grant(id, token) => {
+                        self.replace(User::Waiting(id), User::Holding(id));
+                        grants.push(token);
+                    }
+                    Effect::Lose(id, ..) => self.replace(User::Holding(id), User::Stopping(id, now)),
+                    Effect::Fail(_, failure) => panic!("nothing here refuses or times out: {failure:?}"),
+                    Effect::Start(slot) => self.next_step(now, slot),
+                    Effect::Nudge(slot) => {
+                        let question = self.calls.get(&slot).map(|call| &call.question);
+                        if matches!(question, Some(Step::Rest | Step::Wait(..))) {
+                            self.next_step(now, slot);
+                        }
+                    }
+                    Effect::Abandon(slot) => drop(self.calls.remove(&slot)),
+                    Effect::Heartbeat(session, named) => {
+                        let question = (session, named.into_iter().map(|(_, slot)| slot).collect());
+                        self.heartbeat = Some(Call { question, answer: None });
+                    }
+                    Effect::Open | Effect::Close(_) => {}
+                }
+            }
+        }
+        grants
+    }
+
+    fn replace(&mut self, old: User, new: User) {
+        *self.users.iter_mut().find(|user| **user == old).expect("effects concern live requests") = new;
+    }
+
+    /// Whether the engine has forgotten everything that it was asked.
+    pub(super) fn is_blank(&self) -> bool {
+        let Engine { requests, entries, by_name, timers, retiring, .. } = &self.engine;
+        requests.is_empty()
+            && entries.is_empty()
+            && by_name.is_empty()
+            && timers.is_empty()
+            && retiring.is_empty()
+    }
+}

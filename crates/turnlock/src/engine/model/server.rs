@@ -1,0 +1,150 @@
+//! A server that keeps the backend contract, as plain data.
+
+use std::collections::BTreeMap;
+
+use super::{LEASE, Tick};
+use crate::engine::{Depth, Fault, Health, Key, News, Peer, Renewal, SessionId, Slot, Step, View, rule};
+use crate::mode::Mode;
+
+/// A client's index, with one of its own ids.
+pub(super) type Of<T> = (usize, T);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Row {
+    pub(super) id: Of<Slot>,
+    pub(super) session: SessionId,
+    mode: Mode,
+    ticket: u64,
+    expires: Tick,
+    pub(super) broken_at: Option<Tick>,
+}
+
+impl Row {
+    fn key(&self) -> Key {
+        self.ticket.to_string().into()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Server {
+    renewal: Renewal,
+    checks_own_entry: bool,
+    pub(super) queue: Vec<Row>,
+    last_ticket: u64,
+    /// Under relayed renewal: when each session expires, and its latest heartbeat, not yet relayed.
+    sessions: BTreeMap<Of<SessionId>, (Tick, Tick)>,
+}
+
+impl Server {
+    pub(super) fn new(renewal: Renewal, checks_own_entry: bool) -> Self {
+        Self { renewal, checks_own_entry, queue: Vec::new(), last_ticket: 0, sessions: BTreeMap::new() }
+    }
+
+    pub(super) fn open(&mut self, now: Tick, session: Of<SessionId>) {
+        if self.renewal == Renewal::Relayed {
+            self.sessions.insert(session, (now + LEASE, now));
+        }
+    }
+
+    /// Expiry is as early as the contract allows, and so is the removal by a safe break.
+    pub(super) fn expire(&mut self, now: Tick) {
+        self.sessions.retain(|_, (expires, _)| now < *expires);
+        self.queue.retain(|row| now < row.expires && row.broken_at.is_none_or(|marked| now < marked + LEASE));
+    }
+
+    pub(super) fn holders(&self) -> usize {
+        rule::holders(&self.queue.iter().map(|row| row.mode).collect::<Vec<_>>())
+    }
+
+    pub(super) fn heartbeat(
+        &mut self,
+        now: Tick,
+        session: Of<SessionId>,
+        named: &[Slot],
+    ) -> Result<Vec<(Slot, Health)>, Fault> {
+        if let Some((expires, unrelayed)) = self.sessions.get_mut(&session)
+            && *unrelayed < now
+        {
+            (*expires, *unrelayed) = (*unrelayed + LEASE, now);
+        }
+        let expires = self.expiry(now, session)?;
+        for row in self.queue.iter_mut().filter(|row| (row.id.0, row.session) == session) {
+            if self.renewal == Renewal::Relayed || named.contains(&row.id.1) {
+                row.expires = expires;
+            }
+        }
+        let health = |slot| match self.queue.iter().find(|row| row.id == (session.0, slot)) {
+            None => Some((slot, Health::Gone)),
+            Some(row) => row.broken_at.map(|_| (slot, Health::Broken)),
+        };
+        Ok(named.iter().copied().filter_map(health).collect())
+    }
+
+    fn expiry(&self, now: Tick, session: Of<SessionId>) -> Result<Tick, Fault> {
+        match self.renewal {
+            Renewal::Relayed => {
+                self.sessions.get(&session).map(|(expires, _)| *expires).ok_or(Fault::Expired)
+            }
+            _ => Ok(now + LEASE),
+        }
+    }
+
+    /// Carries out a call. `None` if it is a wait that has nothing to say yet.
+    pub(super) fn serve(
+        &mut self,
+        now: Tick,
+        id: Of<Slot>,
+        session: SessionId,
+        mode: Mode,
+        step: &Step,
+    ) -> Option<Result<News, Fault>> {
+        let own = self.queue.iter().position(|row| row.id == id);
+        let news = match (step, own) {
+            (Step::Remove, _) => {
+                self.queue.retain(|row| row.id != id);
+                News::Evicted
+            }
+            (Step::Add(depth), _) => {
+                let expires = match self.expiry(now, (id.0, session)) {
+                    Ok(expires) => expires,
+                    Err(fault) => return Some(Err(fault)),
+                };
+                let at = own.unwrap_or_else(|| {
+                    self.last_ticket += 1;
+                    self.queue.push(Row {
+                        id,
+                        session,
+                        mode,
+                        ticket: self.last_ticket,
+                        expires,
+                        broken_at: None,
+                    });
+                    self.queue.len() - 1
+                });
+                self.queue[at].expires = expires;
+                if self.queue[at].broken_at.is_some() { News::Evicted } else { self.view(at, *depth) }
+            }
+            (Step::Read(depth), Some(at)) => self.view(at, *depth),
+            (Step::Wait(watch, _), _) if own.is_some() || !self.checks_own_entry => {
+                let watched = watch.blockers.iter().chain(&watch.lookahead);
+                let left: Vec<_> =
+                    watched.filter(|key| self.queue.iter().all(|row| row.key() != **key)).cloned().collect();
+                if left.is_empty() {
+                    return None;
+                }
+                News::Left(left)
+            }
+            _ => News::Evicted,
+        };
+        Some(Ok(news))
+    }
+
+    fn view(&self, at: usize, depth: Depth) -> News {
+        let from = match depth {
+            Depth::Nearest(count) => at.saturating_sub(count),
+            Depth::All => 0,
+        };
+        let ahead = self.queue[from..at].iter().map(|row| Peer { key: row.key(), mode: row.mode }).collect();
+        News::Queue(View { ticket: self.queue[at].ticket, ahead, truncated: from > 0 })
+    }
+}

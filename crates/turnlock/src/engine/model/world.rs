@@ -1,0 +1,295 @@
+//! Three clients and a server: all that can happen next, and what must always be true.
+
+use stateright::{Model, Property};
+
+use super::client::{Client, User};
+use super::server::Server;
+use super::{Tick, lost_reply};
+use crate::engine::{Renewal, Slot, Step};
+use crate::mode::Mode;
+use crate::token::Token;
+
+/// The client whose messages may take any time. The others' arrive within the tick.
+const SLOW: usize = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Mishap {
+    /// A call fails, before or after the server has carried it out.
+    LostMessage,
+    /// Somebody deletes a waiter's entry by hand.
+    DeletedWaiter,
+    /// Somebody begins a safe break of a holder.
+    Break,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Scenario {
+    /// Each client's mode and number of users.
+    pub(super) clients: [(Mode, usize); 3],
+    pub(super) renewal: Renewal,
+    /// Happens once at most.
+    pub(super) mishap: Option<Mishap>,
+    /// The last tick.
+    pub(super) horizon: Tick,
+    /// Otherwise only the slow client's heartbeats are slow.
+    pub(super) has_slow_calls: bool,
+    pub(super) has_grace: bool,
+    pub(super) checks_own_entry: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct World {
+    now: Tick,
+    server: Server,
+    clients: Vec<Client>,
+    had_mishap: bool,
+    /// The greatest token that each client was granted.
+    tokens: [Option<Token>; 3],
+    token_fell: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Action {
+    Ask(usize, usize),
+    /// Cancels a wait, or releases.
+    Leave(usize, usize),
+    Serve(usize, Slot),
+    Deliver(usize, Slot),
+    LoseCall(usize, Slot),
+    LoseReply(usize, Slot),
+    ServeHeartbeat,
+    DeliverHeartbeat,
+    Reopen,
+    Delete(usize),
+    Break(usize),
+    Tick,
+}
+
+impl Scenario {
+    fn open(&self, world: &mut World, client: usize) {
+        let session = world.clients[client].open(world.now, self.renewal, self.has_grace);
+        world.server.open(world.now, (client, session));
+    }
+
+    fn serve(&self, world: &mut World, client: usize, slot: Slot) -> Option<()> {
+        let (session, _, mode, _) = world.clients[client].engine.describe(slot)?;
+        let call = world.clients[client].calls.get_mut(&slot)?;
+        call.answer = Some(world.server.serve(world.now, (client, slot), session, mode, &call.question)?);
+        Some(())
+    }
+
+    fn serve_heartbeat(world: &mut World, client: usize) {
+        if let Some(beat) = &mut world.clients[client].heartbeat {
+            beat.answer =
+                Some(world.server.heartbeat(world.now, (client, beat.question.0), &beat.question.1));
+        }
+    }
+
+    fn settle(&self, world: &mut World, client: usize) {
+        let mode = self.clients[client].0;
+        for token in world.clients[client].settle(world.now) {
+            let conflicts = |other: &usize| mode == Mode::Exclusive || mode != self.clients[*other].0;
+            world.token_fell |= (0..3).filter(conflicts).any(|other| world.tokens[other] >= Some(token));
+            world.tokens[client] = Some(token);
+        }
+    }
+
+    /// The calls of this client that the server could answer now.
+    fn servable(&self, world: &World, client: usize) -> Vec<Slot> {
+        let can_serve = |(&slot, call): (&Slot, &super::client::Call<Step, _>)| {
+            let (session, _, mode, _) = world.clients[client].engine.describe(slot)?;
+            let is_open = call.answer.is_none() && call.question != Step::Rest;
+            let answer =
+                || world.server.clone().serve(world.now, (client, slot), session, mode, &call.question);
+            (is_open && answer().is_some()).then_some(slot)
+        };
+        world.clients[client].calls.iter().filter_map(can_serve).collect()
+    }
+
+    fn has_unasked_twin(&self, world: &World, client: usize, user: usize) -> bool {
+        world.clients[client].users[..user].contains(&User::Unasked)
+            || (client == 2
+                && self.clients[1] == self.clients[2]
+                && world.clients[1].users[0] == User::Unasked)
+    }
+
+    fn is_quiet(&self, world: &World) -> bool {
+        world.clients.iter().enumerate().all(|(index, client)| {
+            client.engine.session().is_some()
+                && client.calls.values().all(|call| call.answer.is_none())
+                && self.servable(world, index).is_empty()
+        })
+    }
+
+    /// Whether the users for which `counts` is true may all be inside at once.
+    fn may_coexist(&self, world: &World, counts: impl Fn(&Client, usize) -> bool) -> bool {
+        let mut inside = Vec::new();
+        for (client, (mode, users)) in world.clients.iter().zip(self.clients) {
+            inside.extend((0..users).filter(|user| counts(client, *user)).map(|_| mode));
+        }
+        inside.iter().all(|mode| match *mode {
+            Mode::Exclusive => inside.len() == 1,
+            Mode::Shared => inside.iter().all(|other| other == mode),
+            Mode::Permit(permits) => {
+                inside.iter().all(|other| other == mode) && inside.len() <= permits as usize
+            }
+        })
+    }
+}
+
+impl World {
+    fn users(&self) -> impl Iterator<Item = User> {
+        self.clients.iter().flat_map(|client| client.users.iter().copied())
+    }
+
+    /// Entries of earlier sessions are left to expire, if they cannot be removed.
+    fn has_only_expiring_entries(&self) -> bool {
+        self.server.queue.iter().all(|row| self.clients[row.id.0].engine.session() != Some(row.session))
+    }
+}
+
+impl Model for Scenario {
+    type State = World;
+    type Action = Action;
+
+    fn init_states(&self) -> Vec<World> {
+        let mut world = World {
+            now: 0,
+            server: Server::new(self.renewal, self.checks_own_entry),
+            clients: self.clients.iter().map(|(_, users)| Client::new(*users)).collect(),
+            had_mishap: false,
+            tokens: [None; 3],
+            token_fell: false,
+        };
+        (0..3).for_each(|client| self.open(&mut world, client));
+        vec![world]
+    }
+
+    fn actions(&self, world: &World, actions: &mut Vec<Action>) {
+        let mishap = self.mishap.filter(|_| !world.had_mishap);
+        let mut may_tick = world.now < self.horizon;
+        for (index, client) in world.clients.iter().enumerate() {
+            for (user, state) in client.users.iter().enumerate() {
+                match state {
+                    // Twins are interchangeable, so one order of their asking is enough.
+                    User::Unasked if self.has_unasked_twin(world, index, user) => {}
+                    User::Unasked => actions.push(Action::Ask(index, user)),
+                    User::Done => {}
+                    _ => actions.push(Action::Leave(index, user)),
+                }
+                may_tick &= *state != User::Unasked;
+            }
+            for slot in self.servable(world, index) {
+                actions.push(Action::Serve(index, slot));
+                if mishap == Some(Mishap::LostMessage) {
+                    actions.extend([Action::LoseCall(index, slot), Action::LoseReply(index, slot)]);
+                }
+                may_tick &= self.has_slow_calls && index == SLOW;
+            }
+            let answered = client.calls.iter().filter(|(_, call)| call.answer.is_some());
+            actions.extend(answered.map(|(slot, _)| Action::Deliver(index, *slot)));
+        }
+        let slow = &world.clients[SLOW];
+        actions.extend(slow.engine.session().is_none().then_some(Action::Reopen));
+        actions.extend(slow.heartbeat.as_ref().map(|beat| match beat.answer {
+            None => Action::ServeHeartbeat,
+            Some(_) => Action::DeliverHeartbeat,
+        }));
+        let holders = world.server.holders();
+        match mishap {
+            Some(Mishap::DeletedWaiter) => {
+                actions.extend((holders..world.server.queue.len()).map(Action::Delete))
+            }
+            Some(Mishap::Break) => actions.extend((0..holders).map(Action::Break)),
+            Some(Mishap::LostMessage) | None => {}
+        }
+        actions.extend(may_tick.then_some(Action::Tick));
+    }
+
+    fn next_state(&self, world: &World, action: Action) -> Option<World> {
+        let (now, mut world) = (world.now, world.clone());
+        match action {
+            Action::Ask(client, user) => world.clients[client].ask(now, user, self.clients[client].0),
+            Action::Leave(client, user) => world.clients[client].leave(now, user),
+            Action::Serve(client, slot) => {
+                self.serve(&mut world, client, slot)?;
+                if client != SLOW || !self.has_slow_calls {
+                    world.clients[client].deliver(now, slot);
+                }
+            }
+            Action::Deliver(client, slot) => world.clients[client].deliver(now, slot),
+            Action::LoseCall(client, slot) | Action::LoseReply(client, slot) => {
+                if matches!(action, Action::LoseReply(..)) {
+                    self.serve(&mut world, client, slot)?;
+                }
+                world.clients[client].calls.get_mut(&slot)?.answer = Some(Err(lost_reply()));
+                world.clients[client].deliver(now, slot);
+            }
+            Action::ServeHeartbeat => Self::serve_heartbeat(&mut world, SLOW),
+            Action::DeliverHeartbeat => world.clients[SLOW].deliver_heartbeat(now),
+            Action::Reopen => self.open(&mut world, SLOW),
+            Action::Delete(at) => drop(world.server.queue.remove(at)),
+            Action::Break(at) => world.server.queue[at].broken_at = Some(now),
+            Action::Tick => {
+                world.now += 1;
+                world.server.expire(world.now);
+            }
+        }
+        world.had_mishap |= matches!(
+            action,
+            Action::LoseCall(..) | Action::LoseReply(..) | Action::Delete(_) | Action::Break(_)
+        );
+        for client in 0..3 {
+            self.settle(&mut world, client);
+            if client != SLOW && world.clients[client].heartbeat.is_some() {
+                Self::serve_heartbeat(&mut world, client);
+                let now = world.now;
+                world.clients[client].deliver_heartbeat(now);
+                self.settle(&mut world, client);
+            }
+        }
+        Some(world)
+    }
+
+    fn properties(&self) -> Vec<Property<Self>> {
+        let mut properties = vec![
+            Property::<Self>::always("exclusion", |scenario, world| {
+                scenario.may_coexist(world, |client, user| client.is_held(world.now, user))
+            }),
+            Property::<Self>::always("fencing", |_, world| !world.token_fell),
+            Property::<Self>::always("told first", |scenario, world| {
+                scenario.may_coexist(world, |client, user| match client.users[user] {
+                    User::Holding(_) => true,
+                    User::Stopping(_, told) => world.now == told,
+                    _ => false,
+                })
+            }),
+            Property::<Self>::always("no waiter is stuck at a free lock", |scenario, world| {
+                let holds = |user| matches!(user, User::Holding(_) | User::Stopping(..));
+                !world.users().any(|user| matches!(user, User::Waiting(_)))
+                    || world.users().any(holds)
+                    || world
+                        .server
+                        .queue
+                        .iter()
+                        .any(|row| world.clients[row.id.0].engine.session() != Some(row.session))
+                    || !scenario.is_quiet(world)
+            }),
+            Property::<Self>::always("nothing is left behind", |scenario, world| {
+                world.users().any(|user| user != User::Done)
+                    || !scenario.is_quiet(world)
+                    || (world.has_only_expiring_entries() && world.clients.iter().all(Client::is_blank))
+            }),
+            Property::<Self>::sometimes("every client is granted", |_, world| {
+                world.tokens.iter().all(Option::is_some)
+            }),
+        ];
+        if self.horizon > 0 {
+            properties.push(Property::<Self>::sometimes("a lost lock passes on", |_, world| {
+                world.users().any(|user| matches!(user, User::Stopping(..)))
+                    && world.users().any(|user| matches!(user, User::Holding(_)))
+            }));
+        }
+        properties
+    }
+}
