@@ -123,7 +123,10 @@ pub(crate) struct Stored {
 pub(crate) enum Content {
     Record(Record),
     /// Made by another lock library.
-    #[cfg_attr(not(any(feature = "zookeeper", feature = "redis")), allow(dead_code, reason = "only those have any"))]
+    #[cfg_attr(
+        not(any(feature = "zookeeper", feature = "redis")),
+        allow(dead_code, reason = "only those have any")
+    )]
     Foreign,
     /// Corrupt, or of a newer format.
     Unreadable,

@@ -8,17 +8,20 @@ use rustix::process::{getegid, geteuid};
 use turnlock::ErrorKind;
 
 use crate::child::Child;
-use crate::site::{Site, chmod, names_in};
+use crate::site::{Site, chmod, names_in, until};
 
-/// Checks `path` and all below it, and returns how many files and directories that is.
-fn assert_rights(path: &Path, file_mode: u32, dir_mode: u32, gid: u32) -> usize {
-    let about = fs::symlink_metadata(path).unwrap();
+/// How many of `path` and all below it have these rights.
+fn count_with_rights(path: &Path, file_mode: u32, dir_mode: u32, gid: u32) -> usize {
+    let Ok(about) = fs::symlink_metadata(path) else { return 0 };
     let expected = if about.is_dir() { dir_mode } else { file_mode };
-    assert_eq!((about.mode() & 0o777, about.gid()), (expected, gid), "{path:?}");
-    1 + names_in(path)
-        .iter()
-        .map(|name| assert_rights(&path.join(name), file_mode, dir_mode, gid))
-        .sum::<usize>()
+    let below =
+        names_in(path).into_iter().map(|name| count_with_rights(&path.join(name), file_mode, dir_mode, gid));
+    usize::from((about.mode() & 0o777, about.gid()) == (expected, gid)) + below.sum::<usize>()
+}
+
+/// A file gets its rights just after it appears.
+async fn until_all_have_rights(site: &Site, file_mode: u32, dir_mode: u32, gid: u32) {
+    until("the rights of all ten", || count_with_rights(&site.root, file_mode, dir_mode, gid) == 10).await;
 }
 
 /// Makes one file of every kind: ten in all, with the directories.
@@ -26,7 +29,6 @@ async fn populate(site: &Site, umask: &str, options: &str) -> Child {
     let connect = format!("connect {}", site.url(&format!("fairness=strict&{options}")));
     let child = Child::after(&[&format!("umask {umask}"), &connect, "lock a", "queue a"]);
     site.until_waiting("a", 1).await;
-    child.0.freeze();
     child
 }
 
@@ -35,7 +37,7 @@ async fn the_directory_is_private_whatever_the_umask() {
     for umask in ["000", "022", "277"] {
         let site = Site::new();
         let _child = populate(&site, umask, "").await;
-        assert_eq!(assert_rights(&site.root, 0o600, 0o700, getegid().as_raw()), 10);
+        until_all_have_rights(&site, 0o600, 0o700, getegid().as_raw()).await;
     }
 }
 
@@ -45,7 +47,7 @@ async fn a_group_gets_every_file_whatever_the_umask() {
     for umask in ["000", "077"] {
         let site = Site::new();
         let _child = populate(&site, umask, &format!("group={gid}")).await;
-        assert_eq!(assert_rights(&site.root, 0o660, 0o770, gid), 10);
+        until_all_have_rights(&site, 0o660, 0o770, gid).await;
     }
 }
 
