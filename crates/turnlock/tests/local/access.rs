@@ -158,7 +158,8 @@ fn a_shell_and_cron_meet_in_the_home_directory() {
     shell.must("lock a");
     assert!(cron.order("try a").starts_with("Busy"));
     assert_eq!(names_in(site.outside.path()), [".local"]);
-    assert_eq!(names_in(&site.outside.path().join(".local/state/turnlock/sessions")).len(), 2);
+    let sessions = names_in(&site.outside.path().join(".local/state/turnlock/sessions"));
+    assert_eq!(sessions.iter().filter(|file| !file.ends_with(".bell")).count(), 2);
 }
 
 #[test]

@@ -83,24 +83,53 @@ async fn a_draft_without_a_ticket_holds_nothing_and_goes_with_its_session() {
     until("the sweep", || site.is_idle(1)).await;
 }
 
-#[tokio::test]
-async fn a_release_rings_just_those_who_wait_for_it() {
-    let site = Site::new();
-    let _session = site.session(SESSION);
+/// Gives `SESSION` a bell, and returns what reads the tickets that were rung since.
+fn hang_bell(site: &Site) -> impl Fn() -> Vec<i64> + use<> {
     let bell = site.root.join(format!("sessions/{SESSION}.bell"));
     rustix::fs::mkfifoat(rustix::fs::CWD, &bell, 0o600.into()).unwrap();
     let bell = fs::File::options().read(true).write(true).open(bell).unwrap();
+    rustix::io::ioctl_fionbio(&bell, true).unwrap();
+    move || {
+        let mut rings = [0; 1024];
+        let length = rustix::io::read(&bell, &mut rings).unwrap();
+        rings[..length].as_chunks().0.iter().map(|&ring| i64::from_be_bytes(ring)).collect()
+    }
+}
+
+#[tokio::test]
+async fn a_release_rings_the_next_entry_and_those_who_asked() {
+    let site = Site::new();
+    let (_session, rings) = (site.session(SESSION), hang_bell(&site));
     let guard = site.client().await.lock(NAME).await.unwrap();
     let first = ticket(guard.token());
     for waiter in first + 1..=first + 50 {
-        site.write(&format!("{QUEUE}/{waiter}.{SESSION}"), stored(EXCLUSIVE));
-        site.write(&format!("{QUEUE}/{waiter}.{SESSION}.waits.{0}.{0}", waiter - 1), "");
+        site.write(&format!("{QUEUE}/{waiter}.{SESSION}"), stored(SHARED));
     }
+    site.write(&format!("{QUEUE}/{}.{SESSION}.waits.{first}.{first}", first + 2), "");
+    site.write(&format!("{QUEUE}/{0}.{SESSION}.waits.{1}.{1}", first + 4, first + 3), "");
     guard.release().await.unwrap();
-    let mut rings = [0; 1024];
-    rustix::io::ioctl_fionbio(&bell, true).unwrap();
-    let length = rustix::io::read(&bell, &mut rings).unwrap();
-    assert_eq!(rings[..length], (first + 1).to_be_bytes());
+    assert_eq!(rings(), [first + 1, first + 2]);
+}
+
+#[tokio::test]
+async fn only_the_head_of_a_queue_tells_the_next_that_it_is_first() {
+    for is_head in [true, false] {
+        let site = Site::new();
+        let (_session, rings) = (site.session(SESSION), hang_bell(&site));
+        if !is_head {
+            site.write(&format!("{QUEUE}/5.{SESSION}"), stored(SHARED));
+        }
+        let guard = site.client().await.lock_shared(NAME).await.unwrap();
+        let ours = site.entries(NAME).into_iter().find(|entry| entry.extension().unwrap() != SESSION);
+        let heir = format!("{TICKET}.{SESSION}");
+        site.write(&format!("{QUEUE}/{heir}"), stored(EXCLUSIVE));
+        fs::write(ours.unwrap().with_added_extension("next"), &heir).unwrap();
+        guard.release().await.unwrap();
+        assert_eq!(rings(), [TICKET]);
+        let left =
+            if is_head { [heir.clone(), format!("{heir}.first")] } else { [format!("5.{SESSION}"), heir] };
+        assert_eq!(names_in(&site.queue(NAME)), left);
+    }
 }
 
 #[tokio::test]
@@ -110,8 +139,10 @@ async fn what_we_write_is_format_1() {
     let guard = client.lock(NAME).label("reindex").await.unwrap();
     let _waiting = ask(&client, NAME);
     site.until_waiting(NAME, 1).await;
+    let _reading = tokio::spawn(client.lock_shared(NAME).into_future());
+    site.until_waiting(NAME, 2).await;
     let _breaking = tokio::spawn(client.break_lock(NAME, guard.token()).into_future());
-    until("the mark", || names_in(&site.queue(NAME)).len() == 4).await;
+    until("the mark", || names_in(&site.queue(NAME)).len() == 6).await;
 
     let sessions = site.root.join("sessions");
     let [session, bell] = &names_in(&sessions)[..] else { panic!("not two files") };
@@ -121,17 +152,21 @@ async fn what_we_write_is_format_1() {
     assert!(fs::File::open(sessions.join(session)).unwrap().try_lock_shared().is_err());
 
     let [count] = &names_in(&site.root.join("counter"))[..] else { panic!("not one file") };
-    let (first, second) = (ticket(guard.token()), count.split('.').next().unwrap());
-    assert_eq!(*count, format!("{second}.{QUEUE}.{session}.1"));
+    let status = client.status(NAME).await.unwrap();
+    let (first, second) = (ticket(guard.token()), ticket(status.waiters()[0].token().unwrap()));
+    let third = count.split('.').next().unwrap();
+    assert_eq!(*count, format!("{third}.{QUEUE}.{session}.2"));
     let files = [
         format!("{first}.{session}"),
         format!("{first}.{session}.broken"),
+        format!("{first}.{session}.next"),
         format!("{second}.{session}"),
-        format!("{second}.{session}.waits.{first}.{first}"),
+        format!("{third}.{session}"),
+        format!("{third}.{session}.waits.{second}.{second}"),
     ];
     assert_eq!(names_in(&site.queue(NAME)), files);
+    assert_eq!(fs::read_to_string(site.queue(NAME).join(&files[2])).unwrap(), files[3]);
 
-    let status = client.status(NAME).await.unwrap();
     let holder = &status.holders()[0];
     let record = EXCLUSIVE
         .replace(":41", &format!(":{}", std::process::id()))

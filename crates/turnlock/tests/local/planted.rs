@@ -119,9 +119,10 @@ async fn a_planted_bell_is_not_written_to() {
         let waiting = ask(&waiter, "a");
         site.until_waiting("a", 1).await;
         let sessions = site.root.join("sessions");
-        let bell = sessions.join(names_in(&sessions).iter().find(|file| file.ends_with(".bell")).unwrap());
-        fs::remove_file(&bell).unwrap();
-        plant(&bell);
+        for bell in names_in(&sessions).iter().filter(|file| file.ends_with(".bell")) {
+            fs::remove_file(sessions.join(bell)).unwrap();
+            plant(&sessions.join(bell));
+        }
         guard.release().await.unwrap();
         waiting.await.unwrap().release().await.unwrap();
     }

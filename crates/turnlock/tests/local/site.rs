@@ -77,7 +77,8 @@ impl Site {
 
     /// Waits until so many entries of `name` have asked to be woken.
     pub(crate) async fn until_waiting(&self, name: &str, waiters: usize) {
-        let notes = || names_in(&self.queue(name)).iter().filter(|file| file.contains(".waits.")).count();
+        let is_note = |file: &&String| file.contains(".waits.") || file.ends_with(".next");
+        let notes = || names_in(&self.queue(name)).iter().filter(is_note).count();
         until("the waiters", || notes() == waiters).await;
     }
 }

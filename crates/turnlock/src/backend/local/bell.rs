@@ -1,14 +1,17 @@
 //! Wakes a session's waiters: when another process rings its FIFO, or dies while they depend on it.
 //!
-//! Only a thread blocked in `flock` would hear of a death, so one task probes for all waiters.
+//! A FIFO tells its writers when its last reader has gone, so another session's bell is a tripwire for its
+//! death. Each takes a descriptor, so only a few waiters get one. A patrol probes the sessions of the
+//! others, and of those whose wire has tripped: only the lock on a session's file says whether it lives.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::net::unix::pipe::Receiver;
-use tokio::sync::Notify;
+use tokio::io::Interest;
+use tokio::net::unix::pipe::{Receiver, Sender};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 
 use super::layout::SessionId;
@@ -19,8 +22,13 @@ const PATROL: Duration = Duration::from_millis(20);
 /// Slows a patrol of more than a hundred sessions, to keep it at a few percent of a core.
 const PATROL_PER_SESSION: Duration = Duration::from_micros(200);
 
+/// Only Linux is known to report a FIFO's last reader to a poll.
+const TRIPWIRES: usize = if cfg!(target_os = "linux") { 8 } else { 0 };
+
 pub(super) struct Bell {
+    life: Arc<Life>,
     board: Arc<Board>,
+    spare_tripwires: Arc<Semaphore>,
     /// Dropping it ends them.
     _tasks: JoinSet<()>,
 }
@@ -39,6 +47,7 @@ pub(super) struct Listener {
     board: Arc<Board>,
     ticket: u64,
     sessions: HashSet<SessionId>,
+    tripwire: Option<(Sender, OwnedSemaphorePermit)>,
     woken: Arc<Notify>,
 }
 
@@ -50,18 +59,30 @@ impl Bell {
         let mut tasks = JoinSet::new();
         tasks.spawn(board.clone().answer(fifo));
         tasks.spawn(board.clone().patrol(life.clone()));
-        Ok(Self { board, _tasks: tasks })
+        Ok(Self {
+            life: life.clone(),
+            board,
+            spare_tripwires: Arc::new(Semaphore::new(TRIPWIRES)),
+            _tasks: tasks,
+        })
     }
 
     /// Listens for rings for `ticket`, and for the death of any of `sessions`.
     pub(super) fn listen(&self, ticket: u64, sessions: HashSet<SessionId>) -> Listener {
         let woken = Arc::new(Notify::new());
         self.board.waiters.lock().insert(ticket, woken.clone());
-        for &session in &sessions {
-            self.board.dependants.lock().entry(session).or_default().insert(ticket);
-            self.board.patrol_needed.notify_one();
+        let only = sessions.iter().next().filter(|_| sessions.len() == 1);
+        let tripwire = only.and_then(|&session| self.tripwire(session));
+        let listener = Listener { board: self.board.clone(), ticket, sessions, tripwire, woken };
+        if listener.tripwire.is_none() {
+            listener.call_patrol();
         }
-        Listener { board: self.board.clone(), ticket, sessions, woken }
+        listener
+    }
+
+    fn tripwire(&self, session: SessionId) -> Option<(Sender, OwnedSemaphorePermit)> {
+        let permit = self.spare_tripwires.clone().try_acquire_owned().ok()?;
+        Some((Sender::from_file_unchecked(self.life.bell_input(session)?).ok()?, permit))
     }
 }
 
@@ -103,8 +124,22 @@ impl Board {
 
 impl Listener {
     /// Also returns for a wake-up that came since the last call.
-    pub(super) async fn woken(&self) {
-        self.woken.notified().await;
+    pub(super) async fn woken(&mut self) {
+        let Some((wire, _)) = &self.tripwire else { return self.woken.notified().await };
+        tokio::select! {
+            () = self.woken.notified() => return,
+            _ = wire.ready(Interest::ERROR) => {}
+        }
+        // A dying process may close its bell before it lets go of its lock.
+        self.tripwire = None;
+        self.call_patrol();
+    }
+
+    fn call_patrol(&self) {
+        for &session in &self.sessions {
+            self.board.dependants.lock().entry(session).or_default().insert(self.ticket);
+            self.board.patrol_needed.notify_one();
+        }
     }
 }
 
@@ -140,7 +175,7 @@ mod tests {
         let root = Dir::root(&outside.path().join("locks"), Access::Private, SESSIONS).unwrap();
         let (ours, theirs) = (Arc::new(Life::begin(&root).unwrap()), Life::begin(&root).unwrap());
         let bell = Bell::start(&ours).unwrap();
-        let (rung, bereaved) = (bell.listen(1, HashSet::new()), bell.listen(2, [theirs.id].into()));
+        let (mut rung, mut bereaved) = (bell.listen(1, HashSet::new()), bell.listen(2, [theirs.id].into()));
 
         theirs.ring(ours.id, 1);
         timeout(testbed::PATIENCE, rung.woken()).await.unwrap();
@@ -152,5 +187,21 @@ mod tests {
 
         drop((rung, bereaved));
         assert!(bell.board.waiters.lock().is_empty() && bell.board.dependants.lock().is_empty());
+    }
+
+    #[cfg(target_os = "linux")]
+    #[tokio::test]
+    async fn a_tripwire_needs_no_patrol_until_the_bell_closes() {
+        let outside = tempfile::tempdir().unwrap();
+        let root = Dir::root(&outside.path().join("locks"), Access::Private, SESSIONS).unwrap();
+        let (ours, theirs) = (Arc::new(Life::begin(&root).unwrap()), Life::begin(&root).unwrap());
+        let (bell, their_bell) = (Bell::start(&ours).unwrap(), theirs.make_bell().unwrap());
+        let mut waiter = bell.listen(1, [theirs.id].into());
+        assert!(bell.board.dependants.lock().is_empty());
+
+        drop(their_bell);
+        timeout(testbed::PATIENCE, waiter.woken()).await.unwrap();
+        drop(theirs);
+        timeout(testbed::PATIENCE, waiter.woken()).await.unwrap();
     }
 }

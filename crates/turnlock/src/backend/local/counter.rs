@@ -21,9 +21,15 @@ pub(super) struct Counter {
     guess: Mutex<Option<Count>>,
 }
 
+pub(super) struct Taken {
+    pub(super) entry: Entry,
+    /// The taker of the ticket before, if that was for the same queue. No entry is between the two.
+    pub(super) previous: Option<Entry>,
+}
+
 impl Counter {
     /// Gives `draft` a ticket above `floor`. From then on anybody may publish it as the returned entry.
-    pub(super) fn take(&self, root: &Dir, queue: &QueueId, draft: Draft, floor: u64) -> Result<Entry, Fault> {
+    pub(super) fn take(&self, root: &Dir, queue: &QueueId, draft: Draft, floor: u64) -> Result<Taken, Fault> {
         let mut guess = self.guess.lock().take();
         for _ in 0..ATTEMPTS {
             let dir = root.dir(COUNTER)?;
@@ -45,7 +51,11 @@ impl Counter {
             let next = Count { ticket, taker: Some((queue.clone(), draft)) };
             if dir.rename(&last.to_string(), &next.to_string())? {
                 *self.guess.lock() = Some(next);
-                return Ok(Entry { ticket, session: draft.session });
+                let rival = last.taker.filter(|(theirs, _)| theirs == queue);
+                return Ok(Taken {
+                    entry: Entry { ticket, session: draft.session },
+                    previous: rival.map(|(_, rival)| Entry { ticket: last.ticket, session: rival.session }),
+                });
             }
         }
         match last_ticket(root)? {

@@ -158,6 +158,11 @@ impl Dir {
         Ok(self.open(name, FileType::Fifo, OFlags::RDWR)?.map(|(fifo, _)| fifo))
     }
 
+    /// Opens a FIFO to write. `None` too if nobody has it open to read.
+    pub(super) fn fifo_input(&self, name: &str) -> Result<Option<File>, Fault> {
+        Ok(self.open(name, FileType::Fifo, OFlags::WRONLY)?.map(|(fifo, _)| fifo))
+    }
+
     fn open(&self, name: &str, kind: FileType, ends: OFlags) -> Result<Option<(File, Stat)>, Fault> {
         let opened = fs::openat(&self.fd, name, CAREFUL | ends, Mode::empty());
         let absent = [Errno::NOENT, Errno::LOOP, Errno::NXIO, Errno::OPNOTSUPP, Errno::ISDIR];

@@ -2,12 +2,14 @@
 //!
 //! ```text
 //! sessions/SESSION                       locked for as long as the session lives
-//! sessions/SESSION.bell                  a FIFO that wakes its waiters
+//! sessions/SESSION.bell                  a FIFO that wakes its waiters, and that only it keeps open to read
 //! counter/TICKET.QUEUE.SESSION.SERIAL    the last ticket, and the draft that took it
 //! QUEUE/SESSION.SERIAL.draft             an entry that is not in the queue yet
 //! QUEUE/TICKET.SESSION                   an entry: the lock's name and the record, a line each
 //! QUEUE/TICKET.SESSION.broken            a note: it is marked as broken
 //! QUEUE/TICKET.SESSION.waits.FROM.TO     a note: wake it when a ticket in this range goes
+//! QUEUE/TICKET.SESSION.next              a note: it holds the name of the exclusive entry just behind
+//! QUEUE/TICKET.SESSION.first             a note: nothing is ahead of it
 //! ```
 //!
 //! Later formats may change an entry's second line, but none of these names. All are in lower case,
@@ -48,11 +50,13 @@ pub(super) struct Draft {
     pub(super) serial: u64,
 }
 
-/// An empty file that says something of an entry, which itself never changes.
+/// A file that says something of an entry, which itself never changes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Note {
     Broken,
     Waits(RangeInclusive<u64>),
+    Next,
+    First,
 }
 
 /// A file in a queue's directory.
@@ -135,6 +139,8 @@ impl Item {
             [session, serial, "draft"] => Self::Draft(Draft::from_parts(session, serial)?),
             [ticket, session] => Self::Entry(Entry::from_parts(ticket, session)?),
             [ticket, session, "broken"] => Self::Note(Entry::from_parts(ticket, session)?, Note::Broken),
+            [ticket, session, "next"] => Self::Note(Entry::from_parts(ticket, session)?, Note::Next),
+            [ticket, session, "first"] => Self::Note(Entry::from_parts(ticket, session)?, Note::First),
             [ticket, session, "waits", from, to] => {
                 Self::Note(Entry::from_parts(ticket, session)?, Note::Waits(number(from)?..=number(to)?))
             }
@@ -180,6 +186,8 @@ impl fmt::Display for Item {
             Self::Draft(draft) => draft.fmt(f),
             Self::Entry(entry) => entry.fmt(f),
             Self::Note(entry, Note::Broken) => write!(f, "{entry}.broken"),
+            Self::Note(entry, Note::Next) => write!(f, "{entry}.next"),
+            Self::Note(entry, Note::First) => write!(f, "{entry}.first"),
             Self::Note(entry, Note::Waits(range)) => {
                 write!(f, "{entry}.waits.{}.{}", range.start(), range.end())
             }
@@ -218,12 +226,14 @@ mod tests {
     use crate::mode::Mode;
 
     fn item() -> impl Strategy<Value = Item> {
-        (0..=MAX_TICKET, any::<u64>(), 0..=MAX_TICKET, 0..4).prop_map(|(ticket, session, other, kind)| {
+        (0..=MAX_TICKET, any::<u64>(), 0..=MAX_TICKET, 0..6).prop_map(|(ticket, session, other, kind)| {
             let entry = Entry { ticket, session: SessionId(session) };
             match kind {
                 0 => Item::Draft(Draft { session: entry.session, serial: other }),
                 1 => Item::Entry(entry),
                 2 => Item::Note(entry, Note::Broken),
+                3 => Item::Note(entry, Note::Next),
+                4 => Item::Note(entry, Note::First),
                 _ => Item::Note(entry, Note::Waits(other..=ticket)),
             }
         })

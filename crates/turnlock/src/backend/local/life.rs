@@ -138,6 +138,11 @@ impl Life {
         self.sessions.make_fifo(&self.id.bell())
     }
 
+    /// An end of a session's bell that reports an error once the session's process has gone.
+    pub(super) fn bell_input(&self, session: SessionId) -> Option<File> {
+        self.sessions.fifo_input(&session.bell()).ok()?
+    }
+
     /// Wakes the waiter with `ticket`. A ring that fails is made up for by the waiter's own slow check.
     pub(super) fn ring(&self, session: SessionId, ticket: u64) {
         if let Ok(Some(mut bell)) = self.sessions.fifo(&session.bell()) {

@@ -17,6 +17,7 @@ mod life;
 mod place;
 mod queue;
 mod session;
+mod succession;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -95,18 +95,26 @@ impl<'a> Queue<'a> {
         Ok(None)
     }
 
-    /// Removes an entry, and wakes those who wait for it.
+    /// Removes anybody's entry, and wakes those who wait for it.
     pub(super) fn remove(&self, entry: Entry, life: &Life) -> Result<(), Fault> {
         self.dir.remove(&entry.to_string())?;
+        self.announce(entry, life)
+    }
+
+    /// Wakes those who wait for an entry that has just been removed.
+    pub(super) fn announce(&self, entry: Entry, life: &Life) -> Result<(), Fault> {
         if self.remove_if_empty() {
             return Ok(());
         }
         // A waiter leaves its note and then looks for the entry, so one of us sees the other.
         let listing = self.list()?;
-        for (waiter, note) in &listing.notes {
-            if matches!(note, Note::Waits(tickets) if tickets.contains(&entry.ticket)) {
-                life.ring(waiter.session, waiter.ticket);
-            }
+        // An exclusive waiter has no such note, and waits only for the entry just ahead.
+        let behind = listing.entries.iter().find(|&&other| other > entry);
+        let noted = listing.notes.iter().filter_map(|(waiter, note)| {
+            matches!(note, Note::Waits(tickets) if tickets.contains(&entry.ticket)).then_some(waiter)
+        });
+        for waiter in behind.into_iter().chain(noted.filter(|&waiter| Some(waiter) != behind)) {
+            life.ring(waiter.session, waiter.ticket);
         }
         self.tidy(&listing)
     }

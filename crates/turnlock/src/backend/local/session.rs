@@ -31,7 +31,7 @@ pub(super) struct LocalSession {
     pub(super) life: Arc<Life>,
     pub(super) counter: Counter,
     pub(super) lease: Duration,
-    /// Started by the first wait.
+    /// Started by the first add.
     bell: OnceCell<Bell>,
     drafts: AtomicU64,
     entries: Mutex<HashMap<EntryId, (QueueId, Entry)>>,
