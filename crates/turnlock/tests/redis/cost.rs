@@ -33,9 +33,13 @@ async fn a_free_lock_and_its_release_take_a_round_trip_each() {
 #[tokio::test]
 async fn a_hand_off_among_50_waiters_is_the_release_and_one_message() {
     let server = builder().start();
-    let client = strict(&server).await;
-    let mut guard = client.lock("a").await.unwrap();
-    for waiter in line_up(&client, 50, || client.lock("a")).await {
+    let clients = [strict(&server).await, strict(&server).await];
+    let mut guard = clients[1].lock("a").await.unwrap();
+    let mut waiters = Vec::new();
+    for client in clients.iter().cycle().take(50) {
+        waiters.push(Waiter::join(client, "a", client.lock("a")).await);
+    }
+    for waiter in waiters {
         run(&server, &["CONFIG", "RESETSTAT"]);
         guard.release().await.unwrap();
         guard = waiter.granted().await;
@@ -43,18 +47,34 @@ async fn a_hand_off_among_50_waiters_is_the_release_and_one_message() {
     }
 }
 
+/// Some servers garble a message to the connection that publishes it.
+#[tokio::test]
+async fn a_clients_own_waiters_are_woken_by_the_reply_to_its_release() {
+    let server = builder().start();
+    let client = strict(&server).await;
+    let guard = client.lock("a").await.unwrap();
+    let writer = Waiter::join(&client, "a", client.lock("a")).await;
+    let reader = Waiter::join(&client, "a", client.lock_shared("a")).await;
+    run(&server, &["CONFIG", "RESETSTAT"]);
+    guard.release().await.unwrap();
+    writer.granted().await.release().await.unwrap();
+    let _guard = reader.granted().await;
+    assert_eq!((calls(&server, "evalsha"), calls(&server, "publish")), (2, 0));
+}
+
 #[tokio::test]
 async fn any_permits_release_wakes_one_waiter() {
     let server = builder().start();
-    let client = strict(&server).await;
+    let (holders, client) = (strict(&server).await, strict(&server).await);
     let mut guards = Vec::new();
     for _ in 0..3 {
-        guards.push(client.semaphore("a", 3).await.unwrap());
+        guards.push(holders.semaphore("a", 3).await.unwrap());
     }
-    for (turn, waiter) in line_up(&client, 6, || client.semaphore("a", 3)).await.into_iter().enumerate() {
+    let mut waiters = line_up(&client, 6, || client.semaphore("a", 3)).await;
+    for at in [1, 1, 0] {
         run(&server, &["CONFIG", "RESETSTAT"]);
-        guards.remove(turn % 3).release().await.unwrap();
-        guards.push(waiter.granted().await);
+        guards.remove(at).release().await.unwrap();
+        guards.push(waiters.remove(0).granted().await);
         assert_eq!((calls(&server, "evalsha"), calls(&server, "publish")), (1, 1));
     }
 }
@@ -62,12 +82,12 @@ async fn any_permits_release_wakes_one_waiter() {
 #[tokio::test]
 async fn a_writer_wakes_the_readers_behind_it_and_only_their_last_wakes_the_next_writer() {
     let server = builder().start();
-    let client = strict(&server).await;
+    let (client, writers) = (strict(&server).await, strict(&server).await);
     let early_reader = client.lock_shared("a").await.unwrap();
-    let writer = Waiter::join(&client, "a", client.lock("a")).await;
+    let writer = Waiter::join(&client, "a", writers.lock("a")).await;
     // More than get their view in the message.
     let readers = line_up(&client, 20, || client.lock_shared("a")).await;
-    let next_writer = Waiter::join(&client, "a", client.lock("a")).await;
+    let next_writer = Waiter::join(&client, "a", writers.lock("a")).await;
 
     writer.give_up();
     let mut guards = vec![early_reader];

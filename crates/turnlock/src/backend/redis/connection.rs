@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, RedisResult};
+use redis::{AsyncConnectionConfig, FromRedisValue, RedisResult, ScriptInvocation};
 use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -41,6 +41,7 @@ pub(super) struct Connection {
     turns: Arc<Semaphore>,
     bulk_turns: Semaphore,
     server: Arc<Server>,
+    mailroom: Arc<Mailroom>,
     last_answer: Mutex<Instant>,
 }
 
@@ -68,7 +69,7 @@ impl Connection {
         let stream = timeout(limit, server.dial()).await.map_err(silent)?.map_err(|e| classify(e.into()))?;
         let receiver = mailroom.clone();
         let config = AsyncConnectionConfig::new().set_response_timeout(None).set_push_sender(move |push| {
-            receiver.deliver(&push);
+            receiver.receive(&push);
             Ok::<_, Infallible>(())
         });
         let logged_in = MultiplexedConnection::new_with_config(&server.login, stream, config);
@@ -87,6 +88,7 @@ impl Connection {
             turns,
             bulk_turns: Semaphore::new(BULK_IN_FLIGHT),
             server: server.clone(),
+            mailroom: mailroom.clone(),
             last_answer,
         };
         let ready = handshake::perform(&connection.wire, server, &mailroom.channel, occasion);
@@ -106,6 +108,19 @@ impl Connection {
     pub(super) fn close(&self) {
         self.turns.close();
         self.driver.abort();
+    }
+
+    /// Runs a call in calls.lua, and delivers the messages that come with its answer. The driver loads the
+    /// script again if the server has forgotten it.
+    pub(super) async fn run<T: FromRedisValue>(
+        &self,
+        lane: Lane,
+        request: &ScriptInvocation<'_>,
+    ) -> Result<T, Fault> {
+        let (answer, messages): (T, Vec<Vec<u8>>) =
+            self.call(lane, |mut wire| async move { request.invoke_async(&mut wire).await }).await?;
+        messages.iter().for_each(|message| self.mailroom.deliver(message));
+        Ok(answer)
     }
 
     pub(super) async fn call<T, F>(

@@ -18,7 +18,7 @@ pub(super) enum Letter {
     ReadAgain,
 }
 
-/// Keeps the latest letter for one entry, and its ticket.
+/// Keeps a letter for one entry, and its ticket.
 #[derive(Default)]
 pub(super) struct Mailbox {
     letter: Mutex<Option<Letter>>,
@@ -29,7 +29,10 @@ pub(super) struct Mailbox {
 
 impl Mailbox {
     fn put(&self, letter: Letter) {
-        *self.letter.lock() = Some(letter);
+        let mut unread = self.letter.lock();
+        // Those that come with replies and those that are pushed may pass each other, so neither is the latest.
+        *unread = Some(if unread.is_some() { Letter::ReadAgain } else { letter });
+        drop(unread);
         self.arrived.notify_one();
     }
 
@@ -71,10 +74,15 @@ impl Mailroom {
         self.mailboxes.lock().remove(&id);
     }
 
+    pub(super) fn receive(&self, push: &PushInfo) {
+        if let (PushKind::Message, [_channel, Value::BulkString(message)]) = (&push.kind, &push.data[..]) {
+            self.deliver(message);
+        }
+    }
+
     /// A message is an entry's id, and may go on with a reply to a read.
-    pub(super) fn deliver(&self, push: &PushInfo) {
-        if let (PushKind::Message, [_channel, Value::BulkString(message)]) = (&push.kind, &push.data[..])
-            && let Some((id, rest)) = message.split_at_checked(Hyphenated::LENGTH)
+    pub(super) fn deliver(&self, message: &[u8]) {
+        if let Some((id, rest)) = message.split_at_checked(Hyphenated::LENGTH)
             && let Ok(id) = Uuid::try_parse_ascii(id)
             && let Some(mailbox) = self.mailboxes.lock().get(&EntryId(id))
         {

@@ -39,6 +39,12 @@ impl RedisPlace {
         request
     }
 
+    fn read_request(&self, records: usize) -> ScriptInvocation<'static> {
+        let mut request = self.request(&KEEP, "read");
+        request.arg(records);
+        request
+    }
+
     /// The lane and the depth of a first look. Most queues are short, so it does not wait for a bulk turn.
     fn first_look(&self, depth: Depth) -> (Lane, usize) {
         match count(depth) {
@@ -49,7 +55,11 @@ impl RedisPlace {
     }
 
     /// The answer makes up for every letter that came before the request.
-    async fn look(&mut self, lane: Lane, request: &ScriptInvocation<'_>) -> Result<Option<Sighting>, Fault> {
+    async fn look(
+        &mut self,
+        lane: Lane,
+        request: ScriptInvocation<'static>,
+    ) -> Result<Option<Sighting>, Fault> {
         self.known = None;
         self.mailbox.take();
         let reply: Option<ViewReply> = self.session.run(lane, request).await?;
@@ -63,14 +73,14 @@ impl RedisPlace {
     /// Fetches the rest if a first look fell short of `depth`.
     async fn complete(&mut self, first: Option<Sighting>, depth: Depth) -> Result<Option<Sighting>, Fault> {
         if first.as_ref().is_some_and(|first| first.view.truncated && first.view.ahead.len() < count(depth)) {
-            return self.look(Lane::Bulk, self.request(&KEEP, "read").arg(count(depth))).await;
+            return self.look(Lane::Bulk, self.read_request(count(depth))).await;
         }
         Ok(first)
     }
 
     async fn look_again(&mut self, depth: Depth) -> Result<Option<Sighting>, Fault> {
         let (lane, records) = self.first_look(depth);
-        let first = self.look(lane, self.request(&KEEP, "read").arg(records)).await?;
+        let first = self.look(lane, self.read_request(records)).await?;
         self.complete(first, depth).await
     }
 
@@ -88,8 +98,8 @@ impl Place for RedisPlace {
         let (lane, records) = self.first_look(depth);
         let mut request = self.request(&GROW, "add");
         request.key(&self.session.server.keys.counter);
-        request.arg(records).arg(self.record.encode()).arg(&self.session.mailroom.channel);
-        let first = self.look(lane, &request).await?;
+        request.arg(records).arg(self.record.encode());
+        let first = self.look(lane, request).await?;
         let sighting = self.complete(first, depth).await?;
         Ok(self.report(sighting))
     }
@@ -122,7 +132,7 @@ impl Place for RedisPlace {
         let mut request = self.request(&KEEP, "remove");
         request.arg(self.session.mailroom.ticket_argument(self.id));
         // The driver repeats only a script that did not run, so the answer is that of the only try.
-        let was_there: bool = self.session.run(Lane::Ordinary, &request).await?;
+        let was_there: bool = self.session.run(Lane::Ordinary, request).await?;
         Ok(if was_there { Health::Sound } else { Health::Gone })
     }
 }

@@ -6,7 +6,8 @@ use redis::Script;
 
 const QUEUE: &str = concat!(
     include_str!("lua/basics.lua"),
-    include_str!("lua/uncontended.lua"),
+    include_str!("lua/post.lua"),
+    include_str!("lua/shortcuts.lua"),
     include_str!("lua/queue.lua"),
     include_str!("lua/wake.lua"),
     include_str!("lua/upkeep.lua"),

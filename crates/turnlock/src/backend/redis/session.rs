@@ -62,23 +62,22 @@ impl RedisSession {
     /// The start of a call in calls.lua.
     pub(super) fn request(&self, script: &'static Script, call: &str) -> ScriptInvocation<'static> {
         let mut request = script.arg(call);
-        request.arg(self.server.lease.as_millis());
+        request.arg(self.server.lease.as_millis()).arg(&self.mailroom.channel);
         request
     }
 
-    /// The driver loads the script again if the server has forgotten it.
-    pub(super) async fn run<T: FromRedisValue>(
+    /// Goes on if its caller is dropped, since the answer may bring messages for other entries.
+    pub(super) async fn run<T: FromRedisValue + Send + 'static>(
         &self,
         lane: Lane,
-        request: &ScriptInvocation<'_>,
+        request: ScriptInvocation<'static>,
     ) -> Result<T, Fault> {
-        self.connection()
-            .await?
-            .call(lane, |mut wire| async move { request.invoke_async(&mut wire).await })
-            .await
+        let connection = self.connection().await?;
+        let call = tokio::spawn(async move { connection.run(lane, &request).await });
+        call.await.map_err(|error| Fault::Unreachable(format!("the Redis driver stopped: {error}")))?
     }
 
-    async fn run_on<T: FromRedisValue>(
+    async fn run_on<T: FromRedisValue + Send + 'static>(
         &self,
         lane: Lane,
         name: &Name,
@@ -86,7 +85,8 @@ impl RedisSession {
         argument: &str,
     ) -> Result<T, Fault> {
         let mut request = self.request(&KEEP, call);
-        self.run(lane, request.key(&self.server.keys.lock(name)[..]).arg(argument)).await
+        request.key(&self.server.keys.lock(name)[..]).arg(argument);
+        self.run(lane, request).await
     }
 
     async fn change(&self, name: &Name, call: &str, key: &Key) -> Result<(), Fault> {
@@ -105,7 +105,7 @@ impl RedisSession {
             request.key(&self.server.keys.lock(name)[..]).arg(id.to_string());
             request.arg(self.mailroom.ticket_argument(*id));
         }
-        let unsound: Vec<(usize, Vec<u8>)> = self.run(Lane::Heartbeat, &request).await?;
+        let unsound: Vec<(usize, Vec<u8>)> = self.run(Lane::Heartbeat, request).await?;
         let health = |flaw: &[u8]| if flaw == b"gone" { Health::Gone } else { Health::Broken };
         Ok(unsound.iter().filter_map(|(index, flaw)| Some((batch.get(*index)?.1, health(flaw)))).collect())
     }

@@ -1,7 +1,8 @@
--- The start of the script, which goes on with uncontended.lua, queue.lua, wake.lua, upkeep.lua and calls.lua.
+-- The start of the script, whose other parts script.rs lists in order.
 --
--- ARGV is a call's name, the caller's lease in milliseconds, then the call's own arguments. KEYS is four
--- keys for each lock, and for `add` the ticket counter:
+-- ARGV is a call's name, the caller's lease in milliseconds, its channel, then the call's own arguments.
+-- The reply is the call's answer, and the messages for the caller. KEYS is four keys for each lock, and
+-- for `add` the ticket counter:
 --
 --   main     string      CLAIM while the queue has entries, unless somebody else has the key
 --   queue    sorted set  id -> ticket
@@ -19,6 +20,9 @@ local clock = call('TIME')
 local micros = clock[1] * 1000000 + clock[2]
 local now = math.floor(micros / 1000)
 local lease = tonumber(ARGV[2])
+
+-- No lease is longer than a day, so a later deadline is corrupt.
+local horizon = now + 86400000
 
 -- Lua's own formatting would round a ticket.
 local function digits(number)

@@ -51,12 +51,12 @@ function calls.read(id, depth)
   return rank and not flaw(id) and view(rank, depth)
 end
 
-function calls.add(id, depth, record, channel)
+function calls.add(id, depth, record)
   open(1)
   local rank = size > 0 and call('ZRANK', queue, id)
   if not rank then
     call('ZADD', queue, next_ticket(), id)
-    call('HSET', entries, id, record, id .. ':channel', channel)
+    call('HSET', entries, id, record, id .. ':channel', own_channel)
     if obstacle then call('HSET', entries, 'unclaimed', '1') end
     rank, size, claimed, soonest = size, size + 1, not obstacle, math.min(soonest, now + lease)
   elseif flaw(id) then
@@ -114,6 +114,6 @@ function calls.evict(ticket)
   remove(id, 1)
 end
 
-local answer = calls[ARGV[1]](unpack(ARGV, 3))
+local answer = calls[ARGV[1]](unpack(ARGV, 4))
 for key, at in pairs(expiries) do call('PEXPIREAT', key, at) end
-return answer
+return {answer or false, own_messages}

@@ -1,8 +1,5 @@
 -- The lock that a call is about, and the reading of its queue.
 
--- No lease is longer than a day, so a later deadline is corrupt.
-local horizon = now + 86400000
-
 -- The lock that `open` was last given.
 local main, queue, leases, entries
 local size     -- how many entries it has

@@ -4,22 +4,11 @@
 -- Further back, a message would be large, so it only says to read the queue.
 local DEEPEST_PUSHED_VIEW = 16
 
--- A message has the form of a reply, so that the client needs one parser.
-local function resp(value)
-  if type(value) == 'number' then return ':' .. digits(value) .. '\r\n' end
-  if type(value) == 'string' then return '$' .. #value .. '\r\n' .. value .. '\r\n' end
-  local parts = {}
-  for i, part in ipairs(value) do parts[i] = resp(part) end
-  return '*' .. #parts .. '\r\n' .. table.concat(parts)
-end
-
 -- Sends an entry's owner its view, given its rank, or else word to read the queue.
 local function tell(id, rank)
   local channel = call('HGET', entries, id .. ':channel')
   if not channel then return end
-  local with_view = rank and rank <= DEEPEST_PUSHED_VIEW and not flaw(id)
-  -- A channel that this account may not use must not fail a release.
-  redis.pcall('PUBLISH', channel, with_view and id .. resp(view(rank, rank)) or id)
+  post(channel, id, rank and rank <= DEEPEST_PUSHED_VIEW and not flaw(id) and view(rank, rank))
 end
 
 -- How many entries like this one can hold together.
