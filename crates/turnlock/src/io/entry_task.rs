@@ -7,6 +7,7 @@ use tokio::sync::Notify;
 use super::calls::{guarded, pauses};
 use super::clock;
 use super::hub::Hub;
+use super::linger::Mover;
 use crate::backend::{Place, Record};
 use crate::engine::{Fault, Health, Renewal, Slot, Step, Terms};
 
@@ -19,6 +20,7 @@ pub(super) async fn run(hub: Arc<Hub>, slot: Slot, nudge: Arc<Notify>) {
         state.engine.removed(now, slot);
         state.tasks.remove(&slot)
     });
+    hub.linger.expect(Some(Mover::Caller));
     if let Some(releaser) = task.and_then(|task| task.releaser) {
         let _ = releaser.send(outcome);
     }
@@ -43,7 +45,13 @@ async fn serve(
     // What only an outage needs is boxed, since every held lock keeps this future.
     let mut pauses_left = None;
     loop {
-        let answer = match hub.input(|state, now| state.engine.step(now, slot)) {
+        let step = hub.input(|state, now| state.engine.step(now, slot));
+        hub.linger.expect(match step {
+            Step::Add(_) | Step::Read(_) | Step::Remove => Some(Mover::Server),
+            Step::Rest => Some(Mover::Caller),
+            Step::Wait(..) | Step::Done => None,
+        });
+        let answer = match step {
             Step::Add(depth) => guarded(place.add(depth)).await,
             Step::Read(depth) => guarded(place.read(depth)).await,
             Step::Wait(watch, depth) => tokio::select! {

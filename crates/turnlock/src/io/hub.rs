@@ -11,6 +11,7 @@ use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::AbortHandle;
 use uuid::Uuid;
 
+use super::linger::Linger;
 use super::{clock, entry_task, process, session_tasks};
 use crate::backend::{Backend, EntryId, Session};
 use crate::config::Config;
@@ -31,6 +32,7 @@ pub(super) struct Hub {
     pub(super) state: Mutex<State>,
     /// Tells the timer that the engine needs it sooner.
     pub(super) rearm: Notify,
+    pub(super) linger: Linger,
     /// Counts the server's answers, so that a slow server can be told from a silent one.
     pub(super) answers: AtomicU64,
     /// Becomes true when the I/O thread has done its last work. `exiting` is the same for blocked threads.
@@ -94,6 +96,7 @@ impl Hub {
             runtime: Handle::current(),
             state: Mutex::new(state),
             rearm: Notify::new(),
+            linger: Linger::default(),
             answers: AtomicU64::new(0),
             finished: watch::Sender::new(false),
             exiting: Condvar::new(),

@@ -8,6 +8,7 @@ pub(crate) mod clock;
 mod entry_task;
 mod holds;
 mod hub;
+mod linger;
 mod process;
 mod session_tasks;
 mod thread;

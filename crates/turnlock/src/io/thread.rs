@@ -100,6 +100,8 @@ fn run(config: Config, backend: Arc<dyn Backend>, mut ready: oneshot::Sender<Res
         process::close_at_exit(&hub);
         let peeks = Arc::new(Semaphore::new(CONCURRENT_PEEKS));
         drop(ready.send(Ok(Connection { hub: hub.clone(), peeks })));
+        let lingering = hub.clone();
+        tokio::spawn(async move { lingering.linger.run().await });
         keep_time(&hub).await;
         hub.finished.send_replace(true);
         let _state = hub.state.lock();

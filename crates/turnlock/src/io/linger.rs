@@ -1,0 +1,103 @@
+//! Keeps the I/O thread awake for a moment while its next piece of work tends to come that soon.
+//!
+//! Waking a thread can cost more than a round trip to a server nearby. A wait that was in vain is not tried
+//! again for a while, so a client with a distant server or long holds spends next to nothing here.
+
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+/// How long the thread stays awake for the next move.
+const LIMIT: Duration = Duration::from_micros(200);
+
+/// After repeated misses, one chance in so many is taken.
+const RAREST: u32 = 256;
+
+/// Whose move it is.
+#[derive(Clone, Copy)]
+pub(super) enum Mover {
+    Caller,
+    Server,
+}
+
+#[derive(Default)]
+pub(super) struct Linger {
+    next: Mutex<Option<Mover>>,
+    moved: Notify,
+}
+
+impl Linger {
+    /// Something has happened. `None` if nothing more is expected soon.
+    pub(super) fn expect(&self, next: Option<Mover>) {
+        *self.next.lock() = next;
+        self.moved.notify_one();
+    }
+
+    pub(super) async fn run(&self) {
+        let mut odds = [Odds::default(); 2];
+        loop {
+            let next = self.next.lock().take();
+            match next.filter(|&mover| odds[mover as usize].take_chance()) {
+                Some(mover) => odds[mover as usize].record(self.poll_briefly().await),
+                None => self.moved.notified().await,
+            }
+        }
+    }
+
+    /// Whether something happened in time.
+    async fn poll_briefly(&self) -> bool {
+        let start = Instant::now();
+        loop {
+            // Any other thread that wants this core goes first. Then the runtime looks at its sockets.
+            std::thread::yield_now();
+            tokio::task::yield_now().await;
+            if start.elapsed() > LIMIT {
+                return false;
+            }
+            if self.moved.notified().now_or_never().is_some() {
+                return true;
+            }
+        }
+    }
+}
+
+/// Whether staying awake has been paying off.
+#[derive(Clone, Copy, Default)]
+struct Odds {
+    /// How many chances the last miss gave up, halved by each hit since.
+    pause: u32,
+    left: u32,
+}
+
+impl Odds {
+    fn take_chance(&mut self) -> bool {
+        let due = self.left == 0;
+        self.left = self.left.saturating_sub(1);
+        due
+    }
+
+    fn record(&mut self, hit: bool) {
+        self.pause = if hit { self.pause / 2 } else { (2 * self.pause + 1).min(RAREST - 1) };
+        self.left = if hit { 0 } else { self.pause };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn misses_make_tries_rare_and_a_hit_makes_them_usual_again() {
+        let mut odds = Odds::default();
+        let mut tries = |chances: u32, hit: bool| {
+            (0..chances).filter(|_| odds.take_chance().then(|| odds.record(hit)).is_some()).count()
+        };
+        assert_eq!(tries(100, true), 100);
+        assert!(tries(RAREST, false) < 10);
+        assert_eq!(tries(10 * RAREST, false), 10);
+        tries(RAREST, true);
+        assert_eq!(tries(100, true), 100);
+    }
+}
