@@ -16,7 +16,7 @@ const PANELS: [(&str, &str); 3] =
 const BACKENDS: [Backend; 3] = [Backend::ZooKeeper, Backend::MySql, Backend::Redis];
 
 // In pixels.
-const SIZE: (u32, u32) = (920, 340);
+const SIZE: (u32, u32) = (920, 366);
 const LEFT: i32 = 200;
 const PANEL: i32 = 240;
 const LONGEST_BAR: f64 = 160.0;

@@ -23,7 +23,7 @@ const CELLS: [(&str, Load); 5] = [
 fn rate_target(backend: Backend, peer: Entrant, cell: &str) -> Option<f64> {
     let targets: &[f64] = match (backend, peer) {
         (Backend::ZooKeeper, Entrant::Curator) => &[100.0, 1.5, 1.2],
-        (Backend::MySql, Entrant::UniqueKey) => &[100.0, 3.0, 0.7],
+        (Backend::MySql, Entrant::UniqueKey | Entrant::PrimaryKey) => &[100.0, 3.0, 0.7],
         (Backend::MySql, Entrant::GetLock) => &[3.0],
         (Backend::Redis, Entrant::RedisPy) => &[30.0, 1.0, 1.0],
         _ => &[],
@@ -38,9 +38,10 @@ fn field(backend: Backend) -> (&'static [Entrant], &'static [(&'static str, Load
             (&[Entrant::Turnlock, Entrant::Strict, Entrant::Curator, Entrant::Kazoo], &CELLS)
         }
         Backend::Ensemble => (&[Entrant::Turnlock, Entrant::Curator], &CELLS[..3]),
-        Backend::MySql => {
-            (&[Entrant::Turnlock, Entrant::Strict, Entrant::UniqueKey, Entrant::GetLock], &CELLS)
-        }
+        Backend::MySql => (
+            &[Entrant::Turnlock, Entrant::Strict, Entrant::UniqueKey, Entrant::PrimaryKey, Entrant::GetLock],
+            &CELLS,
+        ),
         Backend::Redis => (&[Entrant::Turnlock, Entrant::Strict, Entrant::RedisPy], &CELLS),
         Backend::Local => (&[Entrant::Turnlock, Entrant::Flock], &CELLS[..3]),
     }

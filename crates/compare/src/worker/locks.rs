@@ -16,6 +16,7 @@ const DEADLOCK: u16 = 1213;
 pub(crate) enum Driver {
     Turnlock,
     UniqueKey,
+    PrimaryKey,
     GetLock,
     Flock,
     Nothing,
@@ -23,7 +24,7 @@ pub(crate) enum Driver {
 
 pub(super) enum Handle {
     Turnlock(turnlock::Client),
-    UniqueKey(Conn),
+    Row { connection: Conn, insert: String, delete: String },
     GetLock(Conn),
     Flock(File),
     Nothing,
@@ -38,10 +39,11 @@ impl Driver {
                 (_, Some(Handle::Turnlock(client))) => Handle::Turnlock(client.clone()),
                 (Driver::Turnlock, _) => Handle::Turnlock(turnlock::connect(url).await?),
                 (Driver::UniqueKey, _) => {
-                    let mut connection = mysql(url).await?;
-                    let table = "CREATE TABLE IF NOT EXISTS unique_key (name VARBINARY(255) PRIMARY KEY)";
-                    connection.query_drop(table).await?;
-                    Handle::UniqueKey(connection)
+                    let columns = "id BIGINT AUTO_INCREMENT PRIMARY KEY, name VARBINARY(255) NOT NULL UNIQUE";
+                    Handle::row(url, "unique_key", columns).await?
+                }
+                (Driver::PrimaryKey, _) => {
+                    Handle::row(url, "primary_key", "name VARBINARY(255) PRIMARY KEY").await?
                 }
                 (Driver::GetLock, _) => Handle::GetLock(mysql(url).await?),
                 (Driver::Flock, _) => {
@@ -61,6 +63,13 @@ async fn mysql(url: &str) -> Result<Conn> {
 }
 
 impl Handle {
+    async fn row(url: &str, table: &str, columns: &str) -> Result<Self> {
+        let mut connection = mysql(url).await?;
+        connection.query_drop(format!("CREATE TABLE IF NOT EXISTS {table} ({columns})")).await?;
+        let insert = format!("INSERT INTO {table} (name) VALUES (?)");
+        Ok(Self::Row { connection, insert, delete: format!("DELETE FROM {table} WHERE name = ?") })
+    }
+
     /// Takes the lock, calls `inside`, and waits for the release.
     pub(super) async fn with<T>(&mut self, name: &str, inside: impl FnOnce() -> T) -> Result<T> {
         let outcome;
@@ -70,10 +79,8 @@ impl Handle {
                 outcome = inside();
                 guard.release().await?;
             }
-            Handle::UniqueKey(connection) => {
-                while let Err(error) =
-                    connection.exec_drop("INSERT INTO unique_key VALUES (?)", (name,)).await
-                {
+            Handle::Row { connection, insert, delete } => {
+                while let Err(error) = connection.exec_drop(&**insert, (name,)).await {
                     match error {
                         mysql_async::Error::Server(busy)
                             if [DUPLICATE_KEY, DEADLOCK].contains(&busy.code) =>
@@ -84,7 +91,7 @@ impl Handle {
                     }
                 }
                 outcome = inside();
-                connection.exec_drop("DELETE FROM unique_key WHERE name = ?", (name,)).await?;
+                connection.exec_drop(&**delete, (name,)).await?;
             }
             Handle::GetLock(connection) => {
                 let granted: Option<u8> = connection.exec_first("SELECT GET_LOCK(?, 60)", (name,)).await?;
@@ -105,7 +112,7 @@ impl Handle {
     pub(super) async fn close(self) -> Result<()> {
         match self {
             Handle::Turnlock(client) => client.close().await?,
-            Handle::UniqueKey(connection) | Handle::GetLock(connection) => connection.disconnect().await?,
+            Handle::Row { connection, .. } | Handle::GetLock(connection) => connection.disconnect().await?,
             Handle::Flock(_) | Handle::Nothing => {}
         }
         Ok(())
