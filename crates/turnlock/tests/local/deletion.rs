@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use futures_util::future::join_all;
+
 use crate::site::{Site, ask, assert_busy, digest, names_in, soon, ticket, until};
 
 async fn recovers_from(delete: impl Fn(&Site)) {
@@ -75,11 +77,37 @@ async fn a_lost_counter_lets_nobody_jump_the_queue() {
     let first = client.lock("a").await.unwrap();
     assert_eq!(ticket(first.token()), 9_000_000_000_000_001);
     fs::remove_dir_all(site.root.join("counter")).unwrap();
+    assert!(client.lock("b").await.unwrap().token() > first.token());
+    assert_busy(&client, "a").await;
 
+    let counter = site.root.join("counter");
+    fs::remove_file(counter.join(&names_in(&counter)[0])).unwrap();
+    assert_busy(&client, "a").await;
+
+    // As an old backup leaves it.
+    fs::rename(counter.join(&names_in(&counter)[0]), counter.join("5")).unwrap();
     assert_busy(&client, "a").await;
     let token = first.token();
     first.release().await.unwrap();
     assert!(soon(client.lock("a")).await.unwrap().token() > token);
+}
+
+/// Whoever comes second must not take the first's word that the counter is right.
+#[tokio::test]
+async fn a_lost_counter_lets_nobody_in_a_crowd_jump_the_queue() {
+    let site = Site::new();
+    site.write("counter/9000000000000000", "");
+    let clients = join_all((0..8).map(|_| site.client())).await;
+    let held = clients[0].lock("a").await.unwrap();
+    for _ in 0..100 {
+        while fs::remove_dir_all(site.root.join("counter")).is_err() {}
+        let waiting: Vec<_> = clients.iter().map(|client| ask(client, "a")).collect();
+        until("the crowd", || site.entries("a").len() == 1 + clients.len()).await;
+        let status = clients[0].status("a").await.unwrap();
+        assert_eq!(status.holders()[0].token(), Some(held.token()));
+        waiting.iter().for_each(|waiter| waiter.abort());
+        until("the crowd to leave", || site.entries("a").len() == 1).await;
+    }
 }
 
 #[tokio::test]

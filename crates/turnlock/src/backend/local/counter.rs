@@ -32,15 +32,13 @@ impl Counter {
     pub(super) fn take(&self, root: &Dir, queue: &QueueId, draft: Draft, floor: u64) -> Result<Taken, Fault> {
         let mut guess = self.guess.lock().take();
         for _ in 0..ATTEMPTS {
-            let dir = root.dir(COUNTER)?;
-            let last = match (&dir, guess.take()) {
-                (None, _) => None,
-                (Some(dir), None) => read(dir)?,
-                (Some(_), guess) => guess,
+            let Some(dir) = root.dir(COUNTER)? else {
+                start(root)?;
+                continue;
             };
-            let (Some(dir), Some(last)) = (dir, last) else {
-                // Changes nothing if another process was first, or if the listing missed a rename.
-                root.install(COUNTER, "0", |new| new.create("0", "").map(drop))?;
+            let Some(last) = guess.take().map_or_else(|| read(&dir), |guess| Ok(Some(guess)))? else {
+                // Changes nothing if the listing only missed a rename.
+                root.remove_dir(COUNTER);
                 continue;
             };
             publish(root, &last)?;
@@ -81,6 +79,26 @@ pub(super) fn now() -> u64 {
 
 pub(super) fn micros(seconds: impl Into<i128>, nanos: impl Into<i128>) -> u64 {
     u64::try_from(seconds.into() * 1_000_000 + nanos.into() / 1000).unwrap_or(0)
+}
+
+/// Makes a counter, unless another process is first. It starts at the newest entry of any queue, in case
+/// the last one was deleted and the clock set back.
+fn start(root: &Dir) -> Result<(), Fault> {
+    let mut ids = Vec::new();
+    root.list(|name| ids.extend(QueueId::parse(name)))?;
+    let mut newest = 0;
+    for id in &ids {
+        let entries = match Queue::open(root, id) {
+            Ok(Some(queue)) => queue.list()?.entries,
+            Ok(None) | Err(Fault::Refused(_)) => continue,
+            Err(fault) => return Err(fault),
+        };
+        // No ticket fits behind the greatest, which must not stop the other names.
+        newest =
+            entries.iter().map(|entry| entry.ticket).filter(|&it| it < MAX_TICKET).fold(newest, u64::max);
+    }
+    let count = Count { ticket: newest, taker: None }.to_string();
+    root.install(COUNTER, &count, |new| new.create(&count, "").map(drop))
 }
 
 fn read(dir: &Dir) -> Result<Option<Count>, Fault> {

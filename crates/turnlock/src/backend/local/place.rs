@@ -72,8 +72,8 @@ impl LocalPlace {
         self.view(&queue, &entries, entry, depth).map(Some)
     }
 
-    /// The ticket of an entry that came before ours and yet is behind it, because the counter was deleted
-    /// and the clock set back.
+    /// The ticket of an entry that came before ours and yet is behind it, because the counter and
+    /// the clock were both set back.
     fn overtaken(&self, entries: &[Entry], ours: Entry) -> Result<Option<u64>, Fault> {
         let newest = entries.last().map_or(0, |last| last.ticket);
         Ok((newest > ours.ticket && last_ticket(&self.session.root)? < Some(newest)).then_some(newest))
