@@ -5,6 +5,7 @@ mod redis {
     mod access;
     mod cost;
     mod format;
+    mod hand_off;
     mod interop;
     mod keys;
     mod outage;
