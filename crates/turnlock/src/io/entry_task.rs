@@ -20,7 +20,7 @@ pub(super) async fn run(hub: Arc<Hub>, slot: Slot, nudge: Arc<Notify>) {
         state.engine.removed(now, slot);
         state.tasks.remove(&slot)
     });
-    hub.linger.expect(Some(Mover::Caller));
+    hub.linger.expect(Mover::Caller);
     if let Some(releaser) = task.and_then(|task| task.releaser) {
         let _ = releaser.send(outcome);
     }
@@ -47,9 +47,9 @@ async fn serve(
     loop {
         let step = hub.input(|state, now| state.engine.step(now, slot));
         hub.linger.expect(match step {
-            Step::Add(_) | Step::Read(_) | Step::Remove => Some(Mover::Server),
-            Step::Rest => Some(Mover::Caller),
-            Step::Wait(..) | Step::Done => None,
+            Step::Add(_) | Step::Read(_) | Step::Remove => Mover::Server,
+            Step::Rest => Mover::Caller,
+            Step::Wait(..) | Step::Done => Mover::Nobody,
         });
         let answer = match step {
             Step::Add(depth) => guarded(place.add(depth)).await,

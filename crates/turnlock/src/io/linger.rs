@@ -5,7 +5,6 @@
 
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -16,22 +15,25 @@ const LIMIT: Duration = Duration::from_micros(200);
 const RAREST: u32 = 256;
 
 /// Whose move it is.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Mover {
     Caller,
     Server,
+    /// Nothing is expected soon.
+    Nobody,
 }
 
 #[derive(Default)]
 pub(super) struct Linger {
+    /// Set by each move, until it has been seen.
     next: Mutex<Option<Mover>>,
     moved: Notify,
 }
 
 impl Linger {
-    /// Something has happened. `None` if nothing more is expected soon.
-    pub(super) fn expect(&self, next: Option<Mover>) {
-        *self.next.lock() = next;
+    /// Notes a move, and whose the next one is.
+    pub(super) fn expect(&self, next: Mover) {
+        *self.next.lock() = Some(next);
         self.moved.notify_one();
     }
 
@@ -39,7 +41,7 @@ impl Linger {
         let mut odds = [Odds::default(); 2];
         loop {
             let next = self.next.lock().take();
-            match next.filter(|&mover| odds[mover as usize].take_chance()) {
+            match next.filter(|&mover| mover != Mover::Nobody && odds[mover as usize].take_chance()) {
                 Some(mover) => odds[mover as usize].record(self.poll_briefly().await),
                 None => self.moved.notified().await,
             }
@@ -56,7 +58,7 @@ impl Linger {
             if start.elapsed() > LIMIT {
                 return false;
             }
-            if self.moved.notified().now_or_never().is_some() {
+            if self.next.lock().is_some() {
                 return true;
             }
         }
