@@ -62,6 +62,15 @@ async fn mysql(url: &str) -> Result<Conn> {
     Ok(Conn::new(OptsBuilder::from_opts(Opts::from_url(url)?).prefer_socket(false)).await?)
 }
 
+/// False if the statement met another client's row or lost a deadlock, and is worth repeating.
+async fn succeeds(connection: &mut Conn, statement: &str, name: &str) -> Result<bool> {
+    match connection.exec_drop(statement, (name,)).await {
+        Ok(()) => Ok(true),
+        Err(mysql_async::Error::Server(busy)) if [DUPLICATE_KEY, DEADLOCK].contains(&busy.code) => Ok(false),
+        Err(other) => Err(other.into()),
+    }
+}
+
 impl Handle {
     async fn row(url: &str, table: &str, columns: &str) -> Result<Self> {
         let mut connection = mysql(url).await?;
@@ -80,18 +89,11 @@ impl Handle {
                 guard.release().await?;
             }
             Handle::Row { connection, insert, delete } => {
-                while let Err(error) = connection.exec_drop(&**insert, (name,)).await {
-                    match error {
-                        mysql_async::Error::Server(busy)
-                            if [DUPLICATE_KEY, DEADLOCK].contains(&busy.code) =>
-                        {
-                            tokio::time::sleep(RETRY).await;
-                        }
-                        other => return Err(other.into()),
-                    }
+                while !succeeds(connection, insert, name).await? {
+                    tokio::time::sleep(RETRY).await;
                 }
                 outcome = inside();
-                connection.exec_drop(&**delete, (name,)).await?;
+                while !succeeds(connection, delete, name).await? {}
             }
             Handle::GetLock(connection) => {
                 let granted: Option<u8> = connection.exec_first("SELECT GET_LOCK(?, 60)", (name,)).await?;
