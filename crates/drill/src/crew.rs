@@ -31,7 +31,7 @@ pub(crate) struct Seat {
 #[derive(Debug)]
 pub(crate) struct Worker {
     pub(crate) client: u32,
-    pub(crate) process: Process,
+    pub(crate) process: Arc<Process>,
     orders: Arc<Mutex<PipeWriter>>,
     dismissed: Arc<AtomicBool>,
     listener: Option<JoinHandle<()>>,
@@ -61,16 +61,18 @@ impl Worker {
         let numbers = [client.into(), desk.clock.epoch, seed.wrapping_add(client.into())];
         let mut command = Command::new(env::current_exe()?);
         command.args(["worker", url]).args(numbers.map(|number| number.to_string()));
-        let process = Process::spawn_as_is(command.stdin(stdin).stdout(stdout));
+        let process = Arc::new(Process::spawn_as_is(command.stdin(stdin).stdout(stdout)));
 
         let (orders, dismissed) = (Arc::new(Mutex::new(orders)), Arc::new(AtomicBool::new(false)));
         let listener = thread::spawn({
             let (desk, orders, dismissed) = (desk.clone(), orders.clone(), dismissed.clone());
+            let process = process.clone();
             move || {
                 listen(&desk, client, events, &orders);
                 if !dismissed.load(Ordering::SeqCst) {
+                    let status = process.wait().to_string();
                     let mut board = desk.board.lock();
-                    board.record(desk.clock.now(), Some(client), What::Crashed);
+                    board.record(desk.clock.now(), Some(client), What::Crashed { status });
                     board.forget(client);
                 }
             }

@@ -43,7 +43,7 @@ pub enum What {
     /// When a client, or with no client the machine or the server, should have run but did not.
     Stall { until: Micros },
     /// After a client ended that nobody had killed or told to end.
-    Crashed,
+    Crashed { status: String },
     /// After every request had ended, the server still stored this.
     Leftover { what: String },
 }

@@ -17,7 +17,9 @@ pub(super) fn check(index: &Index, verdict: &mut Verdict) {
     for (position, event) in index.events.iter().enumerate() {
         let (promise, summary) = match &event.what {
             What::Leftover { what } => (Promise::NothingLeftBehind, format!("the server still has {what:?}")),
-            What::Crashed => (Promise::NoStuckLock, "a client ended by itself".to_owned()),
+            What::Crashed { status } => {
+                (Promise::NoStuckLock, format!("a client ended unasked, with {status}"))
+            }
             _ => continue,
         };
         verdict.fail(promise, event.at, summary, vec![position]);
@@ -36,9 +38,10 @@ fn promptly(index: &Index) -> Micros {
 
 /// The entries of a client that the server does not hear from are gone within a lease.
 fn check_dead(index: &Index, name: &str, entry: &Entry, verdict: &mut Verdict) {
-    let Some(&Sighting { client, .. }) = entry.sightings.first() else { return };
+    // One sighting proves no age: a reading that spans the end of a fault may show an add that landed then.
+    let [Sighting { client, .. }, ref later @ ..] = entry.sightings[..] else { return };
     for absence in index.trouble.absences(client) {
-        if let Some(seen) = entry.sightings.iter().rfind(|seen| seen.from <= absence.until)
+        if let Some(seen) = later.iter().rfind(|seen| seen.from <= absence.until)
             && index.trouble.calm_for(expiry(index), Whose::Server, absence.from, seen.from)
         {
             let summary = format!("client {client}'s entry for {name:?} outlasted its lease");

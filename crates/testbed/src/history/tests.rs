@@ -139,13 +139,21 @@ fn a_late_telling_fails_unless_the_holder_was_frozen() {
 
 #[test]
 fn a_dead_holder_that_outlasts_its_lease_fails() {
-    let dead = story().ask(0, 1, Exclusive).hold([0, 10], 1, 1).fault([10, 11], 1, Effect::Kill);
+    let held = story().ask(0, 1, Exclusive).hold([0, 10], 1, 1).seen(5, 1, 1, true);
+    let dead = held.fault([10, 11], 1, Effect::Kill);
     dead.clone().seen(3000, 1, 1, true).breaks(&[]);
     let stuck = dead.seen(4000, 1, 1, true);
     stuck.breaks(&[NoStuckLock]);
     stuck.clone().stall([1000, 1100]).breaks(&[NoStuckLock]);
     stuck.clone().stall([1000, 1500]).breaks(&[]);
     stuck.fault([1000, 1010], 2, Effect::Outage).breaks(&[]);
+}
+
+#[test]
+fn an_add_that_lands_as_a_silence_ends_has_outlasted_nothing() {
+    let muted = story().ask(0, 1, Exclusive).fault([0, 4001], 1, Effect::Mute);
+    muted.clone().seen(4000, 1, 1, false).breaks(&[]);
+    muted.seen(100, 1, 1, false).seen(4000, 1, 1, false).breaks(&[NoStuckLock]);
 }
 
 #[test]
