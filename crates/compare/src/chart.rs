@@ -30,7 +30,7 @@ pub(crate) fn draw(standings: &[Standing], file: &Path) -> Result<()> {
         canvas.draw_text(text, &style, at)
     };
     canvas.fill(&WHITE)?;
-    write("Grants a second on one name. Longer is better, and each panel has its own scale.", 20, (12, 22))?;
+    write("Grants a second on one name. Longer is better, and each column has its own scale.", 20, (12, 22))?;
 
     for ((cell, title), left) in PANELS.into_iter().zip((LEFT..).step_by(PANEL as usize)) {
         let bars: Vec<_> = standings.iter().filter(shown).filter(|it| it.cell == cell).collect();
