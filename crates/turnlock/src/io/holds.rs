@@ -11,6 +11,8 @@ use super::thread::Connection;
 use crate::engine::{Ask, Failure, Fault, Health, RequestId, Standing, Time};
 use crate::error::Error;
 use crate::loss::{Loss, LossReason};
+use crate::name::Name;
+use crate::telemetry;
 
 /// A request that the engine knows of. Dropping it cancels the wait, or releases the lock.
 pub(crate) struct Claim {
@@ -70,7 +72,7 @@ impl Claim {
     }
 
     /// Lets go at once. The future only waits for the server to know.
-    pub(crate) fn release(mut self) -> impl Future<Output = Result<(), Error>> + Send + use<> {
+    pub(crate) fn release(mut self, name: Name) -> impl Future<Output = Result<(), Error>> + Send + use<> {
         let left = self.with_standing(|state, now, standing| {
             let senders = (state.waiting.remove(&self.id), state.loss_signals.remove(&self.id));
             let task = state.engine.leave(now, self.id).and_then(|slot| state.tasks.get_mut(&slot));
@@ -93,7 +95,11 @@ impl Claim {
                 )))
             };
             match removal.await.unwrap_or_else(abandoned).map_err(Error::from_fault)? {
-                Health::Gone => Err(Error::lost(LossReason::Removed)),
+                Health::Gone => {
+                    // The engine had let go by then, so it has reported nothing.
+                    telemetry::lost(&name, LossReason::Removed);
+                    Err(Error::lost(LossReason::Removed))
+                }
                 Health::Sound | Health::Broken => Ok(()),
             }
         }

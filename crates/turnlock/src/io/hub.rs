@@ -192,6 +192,7 @@ impl Delivery {
                 if let Some(signal) = signal {
                     signal.send_replace(Some((reason, until)));
                 }
+                // After the signal, so that a slow log cannot keep a holder from stopping.
                 telemetry::lost(&name, reason);
             }
             Self::Abandoned(task) => task.abort.abort(),
