@@ -51,11 +51,29 @@ fn events_are_traced() {
     alone("events_are_traced", async |site| {
         let log = capture_log();
         grant_time_out_and_lose(site).await;
+        // A holder hears of its loss before the log does.
+        until(true, async || log().contains(" turnlock: loss")).await;
         let log = log();
         for event in ["wait", "grant", "release", "loss"] {
             let line = log.lines().find(|line| line.contains(&format!(" turnlock: {event}")));
             assert_mentions(line.unwrap_or_else(|| panic!("no {event} in:\n{log}")), &["stock/42"]);
         }
+    });
+}
+
+#[test]
+fn a_loss_that_only_the_release_finds_is_traced() {
+    alone("a_loss_that_only_the_release_finds_is_traced", async |site| {
+        let log = capture_log();
+        let client = site.client_with_lease(Duration::from_secs(3600)).await;
+        let guard = client.lock("stock/42").await.unwrap();
+        assert!(site.client().await.break_lock("stock/42", guard.token()).force().await.unwrap());
+        fails(ErrorKind::Lost, guard.release().await);
+        client.close().await.unwrap();
+        let log = log();
+        let losses: Vec<_> = log.lines().filter(|line| line.contains(" turnlock: loss")).collect();
+        assert_eq!(losses.len(), 1, "{log}");
+        assert_mentions(losses[0], &["stock/42", "removed"]);
     });
 }
 
@@ -145,18 +163,18 @@ fn metrics_are_recorded_without_lock_names() {
     alone("metrics_are_recorded_without_lock_names", async |site| {
         metrics::set_global_recorder(Recorder).unwrap();
         grant_time_out_and_lose(site).await;
-        let samples = SAMPLES.lock();
         let values = |name: &str| -> Vec<f64> {
-            samples.iter().filter(|(key, _)| key.name() == name).map(|&(_, value)| value).collect()
+            SAMPLES.lock().iter().filter(|(key, _)| key.name() == name).map(|&(_, value)| value).collect()
         };
+        until(vec![1.0], async || values("turnlock_losses_total")).await;
         assert_eq!(values("turnlock_grants_total"), [1.0, 1.0]);
         assert_eq!(values("turnlock_timeouts_total"), [1.0]);
-        assert_eq!(values("turnlock_losses_total"), [1.0]);
         // The first holder held, and the second waited, all through the one-second timeout.
         let (waits, holds) = (values("turnlock_wait_seconds"), values("turnlock_hold_seconds"));
         assert!(waits.len() == 2 && (1.0..180.0).contains(&waits[1]), "{waits:?}");
         assert!(holds.len() == 2 && (1.0..180.0).contains(&holds[0]), "{holds:?}");
-        assert!(!format!("{samples:?}").contains("stock"), "{samples:?}");
+        let samples = format!("{:?}", SAMPLES.lock());
+        assert!(!samples.contains("stock"), "{samples}");
     });
 }
 
