@@ -36,6 +36,8 @@ async fn grant_time_out_and_lose(site: &Site) {
     let guard = waiter.granted().await;
     soon(guard.lost()).await;
     fails(ErrorKind::Lost, guard.release().await);
+    // The I/O thread reports a loss after telling the holder, and closing waits for that thread.
+    second.close().await.unwrap();
 }
 
 /// Sends every event to a file, and returns a function that reads it.
@@ -51,8 +53,6 @@ fn events_are_traced() {
     alone("events_are_traced", async |site| {
         let log = capture_log();
         grant_time_out_and_lose(site).await;
-        // A holder hears of its loss before the log does.
-        until(true, async || log().contains(" turnlock: loss")).await;
         let log = log();
         for event in ["wait", "grant", "release", "loss"] {
             let line = log.lines().find(|line| line.contains(&format!(" turnlock: {event}")));
@@ -163,18 +163,18 @@ fn metrics_are_recorded_without_lock_names() {
     alone("metrics_are_recorded_without_lock_names", async |site| {
         metrics::set_global_recorder(Recorder).unwrap();
         grant_time_out_and_lose(site).await;
+        let samples = SAMPLES.lock();
         let values = |name: &str| -> Vec<f64> {
-            SAMPLES.lock().iter().filter(|(key, _)| key.name() == name).map(|&(_, value)| value).collect()
+            samples.iter().filter(|(key, _)| key.name() == name).map(|&(_, value)| value).collect()
         };
-        until(vec![1.0], async || values("turnlock_losses_total")).await;
         assert_eq!(values("turnlock_grants_total"), [1.0, 1.0]);
         assert_eq!(values("turnlock_timeouts_total"), [1.0]);
+        assert_eq!(values("turnlock_losses_total"), [1.0]);
         // The first holder held, and the second waited, all through the one-second timeout.
         let (waits, holds) = (values("turnlock_wait_seconds"), values("turnlock_hold_seconds"));
         assert!(waits.len() == 2 && (1.0..180.0).contains(&waits[1]), "{waits:?}");
         assert!(holds.len() == 2 && (1.0..180.0).contains(&holds[0]), "{holds:?}");
-        let samples = format!("{:?}", SAMPLES.lock());
-        assert!(!samples.contains("stock"), "{samples}");
+        assert!(!format!("{samples:?}").contains("stock"), "{samples:?}");
     });
 }
 
