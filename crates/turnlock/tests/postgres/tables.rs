@@ -117,6 +117,17 @@ async fn tokens_rise_after_the_clock_steps_back() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_holder_is_seen_below_tickets_from_before_a_reset() {
+    let schema = Schema::new();
+    let (client, holder) = (schema.client().await, schema.client().await);
+    schema.sql("SELECT setval('turnlock_tickets', (extract(epoch FROM now() + '1 day') * 1e6)::int8)");
+    client.lock("a").await.unwrap().release().await.unwrap();
+    schema.sql("ALTER SEQUENCE turnlock_tickets RESTART");
+    let _held = holder.lock("a").await.unwrap();
+    assert_eq!(client.lock("a").try_now().await.unwrap_err().kind(), ErrorKind::Busy);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn an_open_snapshot_does_not_make_each_grant_pass_all_earlier_rows() {
     const GRANTS: usize = 400;
     let schema = Schema::new();

@@ -1,6 +1,6 @@
 //! A plan as one transaction: lock its names, remove, add, and then read.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -153,8 +153,8 @@ impl Postgres {
         let mut rows_if =
             |was_sent: bool| was_sent.then(|| answers.next()).flatten().unwrap_or_default().rows;
         let removed = wire::ids(&rows_if(!plan.removals.is_empty()), 0);
-        let added = queue::split(&rows_if(!plan.adds.is_empty()), plan.adds.len());
-        let others = queue::split(&rows_if(!reading.others.is_empty()), reading.others.len());
+        let mut queues: HashMap<_, _> = queue::by_id(&rows_if(!plan.adds.is_empty())).collect();
+        queues.extend(queue::by_id(&rows_if(!reading.others.is_empty())));
         let untouched = wire::ids(&rows_if(had_standby && !plan.reads.is_empty()), 0);
         let mut outcome = Outcome { removed, ..Outcome::default() };
         for _ in &plan.inspections {
@@ -169,8 +169,9 @@ impl Postgres {
         if has_new_standby {
             self.fronts = Fronts::default();
         }
-        for (at, (read, queue)) in plan.all_reads().zip(added.into_iter().chain(others)).enumerate() {
+        for (at, read) in plan.all_reads().enumerate() {
             let (id, is_add) = (read.own.id, at < plan.adds.len());
+            let queue = queues.remove(&id).unwrap_or_default();
             // No standby confirms a poll.
             if self.has_standby && !read.blockers.is_empty() {
                 outcome.seen.insert(id, Seen::Blockers(queue));

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{statements, wire};
 use crate::backend::sql::{Entry, Plan, Read, Row};
-use crate::backend::{Content, Stored};
+use crate::backend::{Content, EntryId, Stored};
 use crate::name::Name;
 
 /// How many rows the reads of a transaction that locks names may have between them. At about 100 bytes each, they fit in
@@ -85,16 +85,14 @@ impl<'a> Reading<'a> {
     }
 }
 
-/// Takes the rows of [`statements::ADD`] or [`statements::READ`]. Gives each read's queue, which ends in its own entry.
-pub(super) fn split(rows: &[Row], reads: usize) -> Vec<Arc<[Entry]>> {
-    let mut queues: Vec<_> = (0..reads).map(|_| Vec::new()).collect();
-    for row in rows {
-        if let Some(queue) = row.parse::<usize>(5).and_then(|number| queues.get_mut(number.checked_sub(1)?)) {
-            queue.push(entry(row));
-        }
-    }
-    queues.iter_mut().for_each(|queue| queue.sort_unstable_by_key(|entry| entry.ticket));
-    queues.into_iter().map(Arc::from).collect()
+/// Takes the rows of [`statements::ADD`] or [`statements::READ`]. Gives each entry's queue, which ends in that entry.
+pub(super) fn by_id(rows: &[Row]) -> impl Iterator<Item = (EntryId, Arc<[Entry]>)> {
+    rows.iter().filter_map(|row| {
+        let ahead = row.text(5).split_terminator(',').map(|words| entry(&Row::of_words(words)));
+        let mut queue: Vec<_> = ahead.chain([entry(row)]).collect();
+        queue.sort_unstable_by_key(|entry| entry.ticket);
+        Some((EntryId(row.parse(1)?), queue.into()))
+    })
 }
 
 fn entry(row: &Row) -> Entry {

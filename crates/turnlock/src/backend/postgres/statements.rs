@@ -220,19 +220,21 @@ macro_rules! entry {
     };
 }
 
-/// Gives each entry of `own` and those ahead of it, with its number among the ids `$1`. For each of those, `$2` has the
-/// lowest ticket to read, and `$3` the most rows ahead.
-macro_rules! queues {
+/// The columns of the entry `own`, and one with the entries ahead of it, with commas between them. For each of the ids
+/// `$1`, `$2` has the lowest ticket to read, and `$3` the most entries ahead. A lowest ticket above the entry's own is from
+/// before a reset of the sequence, and does not count.
+///
+/// A join would give a row for each, but the server takes longer to start its plan than to run it.
+macro_rules! queue {
     () => {
         concat!(
-            " SELECT ",
             entry!(),
-            ", number FROM (SELECT queue.*, number FROM own, array_position($1::uuid[], own.id) number, LATERAL ( \
-               SELECT own.ticket, own.id, own.broken, own.expires_at, own.sharing \
-               UNION ALL (SELECT ticket, id, broken, expires_at, sharing FROM {entries} \
-                 WHERE name = own.name AND ticket < own.ticket \
-                   AND ticket >= CASE WHEN ($2::int8[])[number] <= own.ticket THEN ($2::int8[])[number] ELSE 0 END \
-                 ORDER BY ticket DESC LIMIT ($3::int8[])[number])) queue) queues"
+            ", array_to_string(ARRAY(SELECT concat_ws(' ', ",
+            entry!(),
+            ") FROM {entries} WHERE name = own.name AND ticket < own.ticket \
+                 AND ticket >= CASE WHEN ($2::int8[])[array_position($1::uuid[], own.id)] > own.ticket THEN 0 \
+                   ELSE ($2::int8[])[array_position($1::uuid[], own.id)] END \
+               ORDER BY ticket DESC LIMIT ($3::int8[])[array_position($1::uuid[], own.id)]), ',')"
         )
     };
 }
@@ -243,7 +245,7 @@ macro_rules! queues {
 /// First it moves the sequence up to the clock's microseconds, if that is 100 ms behind. So tickets rise after a restore,
 /// by the clock, and after the clock steps back, by the sequence. `setval` could move it back. So one transaction at a
 /// time may call it, under that lock, and only across a gap that the others cannot close meanwhile: they would see the
-/// gap too, and wait here.
+/// gap too, and wait here. Taking the lock never gives `NULL`; it has a `WHEN` only for the sake of that order.
 ///
 /// A ticket exceeds those of its queue even if somebody has reset the sequence. A repeated add writes its row
 /// again, so that its commit waits for the disk and the standby as the first one should have.
@@ -252,31 +254,27 @@ macro_rules! queues {
 pub(super) const ADD: Statement = Statement {
     name: "turnlock_add",
     text: concat!(
-        "WITH own AS (INSERT INTO {entries} AS old (name, ticket, id, sharing, channel, created_at, expires_at, record) \
-           SELECT name, coalesce((SELECT ticket + 1 FROM {entries} WHERE name = new.name AND ticket >= new.ticket \
-               ORDER BY ticket DESC LIMIT 1), ticket), \
-             id, sharing, $7::text, clock_timestamp(), clock_timestamp() + $8::interval, \
-             coalesce(record, first_record) \
-           FROM (SELECT given.*, nextval('{tickets}') ticket FROM ( \
-             SELECT unnest($1::uuid[]) id, unnest($4::bytea[]) name, unnest($5::int8[]) sharing, \
-               unnest(records) record, records[1] first_record \
-             FROM (SELECT $6::bytea[] records, \
-               CASE WHEN nextval('{tickets}') < date_part('epoch', clock_timestamp()) * 1e6 - 1e5 THEN ( \
-               SELECT CASE WHEN nextval('{tickets}') < micros - 100000 THEN setval('{tickets}', micros) END \
-               FROM pg_advisory_xact_lock($9::int8), \
-                 (SELECT (date_part('epoch', statement_timestamp()) * 1e6)::int8 micros) now) END) caught_up) given) new \
-           ON CONFLICT (id) DO UPDATE \
-             SET expires_at = clock_timestamp() + $8::interval, channel = coalesce($7::text, old.channel) \
-             WHERE old.expires_at > clock_timestamp() \
-           RETURNING name, ticket, id, broken, expires_at, sharing)",
-        queues!()
+        "INSERT INTO {entries} AS own (name, ticket, id, sharing, channel, created_at, expires_at, record) \
+         SELECT name, coalesce((SELECT ticket + 1 FROM {entries} WHERE name = new.name AND ticket >= new.ticket \
+             ORDER BY ticket DESC LIMIT 1), ticket), \
+           id, sharing, $7::text, clock_timestamp(), clock_timestamp() + $8::interval, coalesce(record, ($6::bytea[])[1]) \
+         FROM (SELECT unnest($1::uuid[]) id, unnest($4::bytea[]) name, unnest($5::int8[]) sharing, unnest($6::bytea[]) record, \
+           CASE WHEN nextval('{tickets}') >= date_part('epoch', clock_timestamp()) * 1e6 - 1e5 THEN nextval('{tickets}') \
+             WHEN pg_advisory_xact_lock($9::int8) IS NULL THEN NULL \
+             WHEN nextval('{tickets}') >= date_part('epoch', statement_timestamp()) * 1e6 - 1e5 THEN nextval('{tickets}') \
+             ELSE setval('{tickets}', (date_part('epoch', statement_timestamp()) * 1e6)::int8) END ticket) new \
+         ON CONFLICT (id) DO UPDATE \
+           SET expires_at = clock_timestamp() + $8::interval, channel = coalesce($7::text, own.channel) \
+           WHERE own.expires_at > clock_timestamp() \
+         RETURNING ",
+        queue!()
     ),
 };
 
 /// Takes ids, and for each the lowest ticket and the most rows ahead.
 pub(super) const READ: Statement = Statement {
     name: "turnlock_read",
-    text: concat!("WITH own AS (SELECT * FROM {entries} WHERE id = ANY($1::uuid[]))", queues!()),
+    text: concat!("SELECT ", queue!(), " FROM {entries} own WHERE id = ANY($1::uuid[])"),
 };
 
 /// Takes ids. It is the least write that makes a commit wait for the standby, and it holds up no heartbeat. Gives those

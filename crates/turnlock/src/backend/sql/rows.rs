@@ -9,6 +9,12 @@ use crate::backend::reply_size::ReplySize;
 pub(crate) struct Row(Vec<Vec<u8>>);
 
 impl Row {
+    /// For a row that came inside one value, with spaces between its columns.
+    #[cfg(feature = "postgres")]
+    pub(crate) fn of_words(words: &str) -> Self {
+        Self(words.split(' ').map(Vec::from).collect())
+    }
+
     pub(crate) fn bytes(&self, column: usize) -> &[u8] {
         self.0.get(column).map_or(&[], Vec::as_slice)
     }
