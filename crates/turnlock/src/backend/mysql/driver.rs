@@ -81,7 +81,12 @@ impl Driver {
         if statements.is_empty() {
             return (Vec::new(), Ok(()));
         }
-        let text = statements.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(";");
+        let mut text = statements.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(";");
+        // Proxies commonly send a request to a replica if it starts with this word.
+        if text.starts_with("SELECT") {
+            text.insert(statements[0].as_ref().len(), ')');
+            text.insert(0, '(');
+        }
         let mut answers = Answers::default();
         match self.exchange(text, &mut answers).await {
             Ok(()) if answers.finished.len() != statements.len() => {

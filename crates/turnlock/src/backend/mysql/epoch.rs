@@ -12,9 +12,6 @@ use super::{MySql, errors};
 use crate::backend::sql::{Answer, Epochs, Failure, Row};
 use crate::backend::{EpochWrite, Life, Sighting};
 
-/// Whether the server syncs each commit.
-const SYNCS: &str = "@@innodb_flush_log_at_trx_commit IN (1, 3) AND (@@sync_binlog = 1 OR NOT @@log_bin)";
-
 /// What is asked once for each connection, since it can change only when the server stops or turns read-only.
 ///
 /// The first statement works the start out from one reading of the clock, so that every client gets the same second.
@@ -22,7 +19,7 @@ pub(super) const SURVEY: [&str; 2] = [
     "SHOW GLOBAL STATUS WHERE IF(Variable_name = 'Uptime', @turnlock := UNIX_TIMESTAMP() - Value, Variable_name IN ( \
        'Rpl_status', 'Com_start_slave', 'Com_stop_slave', 'Com_start_all_slaves', 'Com_stop_all_slaves', \
        'Com_slave_start', 'Com_slave_stop', 'Com_replica_start', 'Com_replica_stop', 'Com_group_replication_start'))",
-    "(SELECT CAST(@turnlock AS UNSIGNED), UNIX_TIMESTAMP() <= @turnlock)",
+    "SELECT CAST(@turnlock AS UNSIGNED), UNIX_TIMESTAMP() <= @turnlock",
 ];
 
 /// What a connection knows of its server.
@@ -52,7 +49,12 @@ impl Identity {
         let may_roll_back = variables.is_mariadb()
             && (variables.is_on("rpl_semi_sync_slave_enabled")
                 || Variables::new(&status.rows).get("Rpl_status") == "IDLE_SLAVE");
-        let keeps_commits = format!("NOT {may_roll_back} AND {SYNCS}");
+        // Every grant reads this, so it names only the settings that matter here and can change while the server runs.
+        let keeps_commits = match (may_roll_back, variables.is_on("log_bin")) {
+            (true, _) => "FALSE",
+            (false, false) => "@@innodb_flush_log_at_trx_commit IN (1, 3)",
+            (false, true) => "@@innodb_flush_log_at_trx_commit IN (1, 3) AND @@sync_binlog = 1",
+        };
         let columns = format!(
             "@@global.read_only o, {NOW_US} n, {server} s, {keeps_commits} k, \
              (SELECT CONCAT('=', record) FROM turnlock_entries WHERE name = '' ORDER BY ticket DESC LIMIT 1) e"
@@ -75,7 +77,7 @@ impl Identity {
 
     /// The statement that reads nothing but [`Identity::columns`].
     pub(super) fn sight(&self) -> String {
-        format!("(SELECT {})", self.columns)
+        format!("SELECT {}", self.columns)
     }
 }
 
@@ -115,8 +117,8 @@ impl MySql {
 
     async fn has_table_of_earlier_run(&mut self) -> Result<bool, Failure> {
         let older_table = format!(
-            "(SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() \
-              AND table_name = 'turnlock_entries' AND UNIX_TIMESTAMP(create_time) <= {})",
+            "SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() \
+              AND table_name = 'turnlock_entries' AND UNIX_TIMESTAMP(create_time) <= {}",
             self.identity.started
         );
         Ok(!self.driver.rows(&[older_table]).await?.is_empty())

@@ -12,9 +12,9 @@ pub(super) const DDL: &str = include_str!("jobs.sql");
 #[async_trait]
 impl Jobs for MySql {
     async fn read_job(&mut self, row: Option<&str>) -> Result<StoredJob, Failure> {
-        let read = |row| format!("(SELECT revision, record FROM turnlock_jobs WHERE name = {})", text(row));
+        let read = |row| format!("SELECT revision, record FROM turnlock_jobs WHERE name = {}", text(row));
         let request: Vec<_> =
-            [format!("(SELECT {NOW_US} DIV 1000)")].into_iter().chain(row.map(read)).collect();
+            [format!("SELECT {NOW_US} DIV 1000")].into_iter().chain(row.map(read)).collect();
         let answers = self.driver.run(&request).await?;
         let row = |at: usize| answers.get(at).and_then(|answer| answer.rows.first());
         let found = row(1).map(|row| (row.parse(0).unwrap_or(0), row.bytes(1).to_vec()));
@@ -40,7 +40,7 @@ impl Jobs for MySql {
             ),
         };
         let answers =
-            self.driver.run(&[change, format!("(SELECT COUNT(*), @@global.read_only {entry})")]).await?;
+            self.driver.run(&[change, format!("SELECT COUNT(*), @@global.read_only {entry}")]).await?;
         match answers[1].rows.first().ok_or_else(errors::unexpected_row)? {
             // An administrator may write to a demoted primary, but the next holder does not read there.
             row if row.is_true(1) => Err(errors::read_only()),

@@ -8,11 +8,12 @@ use crate::backend::sql::{Answer, Entry, Failure, Outcome, Plan, Read, Row, Seen
 use crate::backend::{Content, Sighting, Stored};
 
 /// The columns of an entry's row that follow those of an [`Entry`].
-const AGE: usize = 4;
+const RECORD: usize = 4;
+/// Only the statement for one read may have this, and only the others have the rest.
+pub(super) const SIGHTING: usize = 5;
 const NAME: usize = 5;
 const IS_READ_ONLY: usize = 6;
-const RECORD: usize = 7;
-pub(super) const SIGHTING: usize = 8;
+const AGE: usize = 7;
 
 /// The plan's reads that may grant. A poll that has blocked is one, since its turn has most likely come.
 pub(super) fn reads<'a>(plan: &'a Plan<'a>) -> impl Iterator<Item = &'a Read<'a>> {
@@ -87,7 +88,7 @@ pub(super) fn interpret(
             .last()
             .filter(|_| Some(rows.len()) == shared_limit(plan))
             .map(|row| row.bytes(NAME).to_vec());
-        let queues = entries(rows)?;
+        let queues = entries_by_name(rows)?;
         for read in
             reads(plan).filter(|read| cut_at.as_deref().is_none_or(|at| read.own.name.as_bytes() < at))
         {
@@ -95,11 +96,11 @@ pub(super) fn interpret(
         }
     } else {
         for read in reads(plan) {
-            outcome.seen.extend(seen(of(&entries(next()?)?, read)).map(|seen| (read.own.id, seen)));
+            outcome.seen.extend(seen(entries(in_order(next()?)?)).map(|seen| (read.own.id, seen)));
         }
     }
     if has_plain_polls(plan) {
-        let queues = entries(next()?)?;
+        let queues = entries_by_name(next()?)?;
         outcome.seen.extend(plan.polls.iter().map(|poll| (poll.own.id, Seen::Blockers(of(&queues, poll)))));
     }
     let has_whole = plan.inspections.iter().any(|(_, limit)| limit.is_none());
@@ -123,16 +124,27 @@ fn by_name(rows: Vec<Row>) -> Result<BTreeMap<Vec<u8>, Vec<Row>>, Failure> {
         if row.is_true(IS_READ_ONLY) {
             return Err(errors::read_only());
         }
-        row.parse::<u64>(0).ok_or_else(errors::unexpected_row)?;
         queues.entry(row.bytes(NAME).to_vec()).or_default().push(row);
     }
-    queues.values_mut().for_each(|queue| queue.sort_by_cached_key(|row| row.parse::<u64>(0)));
-    Ok(queues)
+    queues.into_iter().map(|(name, rows)| Ok((name, in_order(rows)?))).collect()
 }
 
-fn entries(rows: Vec<Row>) -> Result<BTreeMap<Vec<u8>, Arc<[Entry]>>, Failure> {
-    let entry = |row: &Row| Entry::new(row, Content::decode(row.bytes(RECORD)).mode());
-    Ok(by_name(rows)?.into_iter().map(|(name, rows)| (name, rows.iter().map(entry).collect())).collect())
+/// One name's rows, oldest first.
+fn in_order(mut rows: Vec<Row>) -> Result<Vec<Row>, Failure> {
+    rows.sort_by_cached_key(|row| row.parse::<u64>(0));
+    // A row with no ticket comes first.
+    if rows.first().is_some_and(|row| row.parse::<u64>(0).is_none()) {
+        return Err(errors::unexpected_row());
+    }
+    Ok(rows)
+}
+
+fn entries(rows: Vec<Row>) -> Arc<[Entry]> {
+    rows.iter().map(|row| Entry::new(row, Content::decode(row.bytes(RECORD)).mode())).collect()
+}
+
+fn entries_by_name(rows: Vec<Row>) -> Result<BTreeMap<Vec<u8>, Arc<[Entry]>>, Failure> {
+    Ok(by_name(rows)?.into_iter().map(|(name, rows)| (name, entries(rows))).collect())
 }
 
 /// `None` if it has expired.

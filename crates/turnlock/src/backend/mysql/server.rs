@@ -62,7 +62,7 @@ impl Variables {
 
 pub(super) async fn room(driver: &mut Driver, shared: &Shared) -> Result<Room, Failure> {
     // The session's `max_user_connections` is the account's own limit, if it has one.
-    let limits = "(SELECT @@max_connections, @@max_user_connections)";
+    let limits = "SELECT @@max_connections, @@max_user_connections";
     let answers = driver.run(&["SHOW GLOBAL STATUS LIKE 'Threads_connected'", limits]).await?;
     let number = |answer: usize, column| answers[answer].rows.first()?.parse::<f64>(column);
     // A proxy may leave some out.

@@ -1,7 +1,6 @@
 //! The statements that locking needs.
 //!
 //! Prepared statements cannot share a round trip, so values are written into the text, through [`Literal`].
-//! No request starts with the word `SELECT`, which proxies commonly send to a replica: hence the parentheses.
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
@@ -165,7 +164,7 @@ fn by_ids(ids: impl IntoIterator<Item = impl Display>) -> String {
 
 /// The first statement gives the ids that exist.
 pub(super) fn remove(ids: &[EntryId]) -> [String; 2] {
-    [format!("(SELECT id FROM {})", by_ids(ids)), delete(&ids.iter().map(EntryId::to_string).collect())]
+    [format!("SELECT id FROM {}", by_ids(ids)), delete(&ids.iter().map(EntryId::to_string).collect())]
 }
 
 /// A join, which looks each row up by itself. For a list of ids that names most of the table, a plain `DELETE` may scan
@@ -201,17 +200,21 @@ pub(super) fn await_removal(Block { name, ticket, id, limit }: &Block<'_>) -> [S
         // Not `DO`, which on MariaDB turns a refusal into a warning.
         format!("SET @turnlock = GET_LOCK({lock}, {}) AND RELEASE_LOCK({lock})", limit.as_secs_f64()),
         format!(
-            "(SELECT 1 FROM turnlock_entries WHERE name = {name} AND ticket = {ticket} LOCK IN SHARE MODE)"
+            "SELECT 1 FROM turnlock_entries WHERE name = {name} AND ticket = {ticket} LOCK IN SHARE MODE"
         ),
     ]
 }
 
+/// The last columns of a statement that may read several queues.
+const NAME_AND_MORE: &str =
+    "name, @@global.read_only r, TIMESTAMPDIFF(MICROSECOND, created_at, UTC_TIMESTAMP(6)) a";
+
 /// What [`super::queue`] reads. The `last_columns` begin with the record.
-fn entries(last_columns: &str, rest: fmt::Arguments<'_>) -> String {
+fn entries(last_columns: &[&str], rest: fmt::Arguments<'_>) -> String {
     format!(
-        "(SELECT ticket, id, broken, TIMESTAMPDIFF(MICROSECOND, {NOW}, expires_at) l, \
-         TIMESTAMPDIFF(MICROSECOND, created_at, {NOW}) a, name, @@global.read_only r, {last_columns} \
-         FROM turnlock_entries FORCE INDEX (PRIMARY) WHERE {rest})"
+        "SELECT ticket, id, broken, TIMESTAMPDIFF(MICROSECOND, {NOW}, expires_at) l, {} \
+         FROM turnlock_entries FORCE INDEX (PRIMARY) WHERE {rest}",
+        last_columns.join(", ")
     )
 }
 
@@ -222,14 +225,16 @@ pub(super) fn ticket_of(id: EntryId) -> String {
 /// The reader's entry, whose `ticket` is SQL, and the nearest ones ahead of it. Each row ends with any `more_columns`.
 pub(super) fn queue_up_to(read: &Read<'_>, ticket: &str, more_columns: Option<&str>) -> String {
     let (name, limit) = (text(&read.own.name), limit(read.rows_ahead().map(|rows| rows.saturating_add(1))));
-    let last_columns = list(["record"].into_iter().chain(more_columns));
-    entries(&last_columns, format_args!("name = {name} AND ticket <= {ticket} ORDER BY ticket DESC{limit}"))
+    entries(
+        &Vec::from_iter(["record"].into_iter().chain(more_columns)),
+        format_args!("name = {name} AND ticket <= {ticket} ORDER BY ticket DESC{limit}"),
+    )
 }
 
 /// The first live entries of a queue.
 pub(super) fn queue_head(name: &Name, rows: usize) -> String {
     entries(
-        "record",
+        &["record", NAME_AND_MORE],
         format_args!("name = {} AND expires_at > {NOW} ORDER BY ticket LIMIT {rows}", text(name)),
     )
 }
@@ -237,7 +242,10 @@ pub(super) fn queue_head(name: &Name, rows: usize) -> String {
 /// Whole queues, except that the limit may cut one short and leave out those after it.
 pub(super) fn queues<'a>(names: impl IntoIterator<Item = &'a Name>, rows: Option<usize>) -> String {
     let names = list(names.into_iter().map(|name| text(name)));
-    entries("record", format_args!("name IN ({names}) ORDER BY name, ticket{}", limit(rows)))
+    entries(
+        &["record", NAME_AND_MORE],
+        format_args!("name IN ({names}) ORDER BY name, ticket{}", limit(rows)),
+    )
 }
 
 /// The entries of each name with those tickets, without their records.
@@ -245,14 +253,14 @@ pub(super) fn ranges<'a>(ranges: impl Iterator<Item = (&'a Name, RangeInclusive<
     let ranges = ranges.map(|(name, tickets)| {
         format!("name = {} AND ticket BETWEEN {} AND {}", text(name), tickets.start(), tickets.end())
     });
-    entries("NULL", format_args!("{}", ranges.collect::<Vec<_>>().join(" OR ")))
+    entries(&["NULL", NAME_AND_MORE], format_args!("{}", ranges.collect::<Vec<_>>().join(" OR ")))
 }
 
 /// No UTF-8 has the byte 0xFF, so that ends the range.
 pub(super) fn names(prefix: &str) -> String {
     let end = [prefix.as_bytes(), &[0xFF]].concat();
     let (start, end) = (text(prefix), Literal(&end));
-    format!("(SELECT DISTINCT name FROM turnlock_entries WHERE name >= {start} AND name < {end})")
+    format!("SELECT DISTINCT name FROM turnlock_entries WHERE name >= {start} AND name < {end}")
 }
 
 /// `GREATEST`, since a statement that we gave up on may run after a later one.
@@ -273,23 +281,23 @@ pub(super) fn publish(updates: &[Update]) -> String {
 }
 
 pub(super) fn health(ids: &[EntryId]) -> String {
-    format!("(SELECT ticket, id, broken FROM {})", by_ids(ids))
+    format!("SELECT ticket, id, broken FROM {}", by_ids(ids))
 }
 
 /// Those of `ids` whose rows nobody has locked. Reading `broken` takes it beyond the index, to the row.
 pub(super) fn unlocked(ids: &[impl Display]) -> String {
-    format!("(SELECT id, broken FROM {} {UNLESS_LOCKED})", by_ids(ids))
+    format!("SELECT id, broken FROM {} {UNLESS_LOCKED}", by_ids(ids))
 }
 
 pub(super) fn expired_names(most: usize) -> String {
-    format!("(SELECT DISTINCT name FROM turnlock_entries WHERE expires_at <= {NOW} LIMIT {most})")
+    format!("SELECT DISTINCT name FROM turnlock_entries WHERE expires_at <= {NOW} LIMIT {most}")
 }
 
 /// Finds expired rows, without locking as a `DELETE` that scanned would.
 pub(super) fn expired(names: &[&[u8]]) -> String {
     let names = list(names.iter().map(|name| Literal(name)));
     format!(
-        "(SELECT id FROM turnlock_entries WHERE name IN ({names}) AND expires_at <= {NOW} LIMIT {MOST_IDS})"
+        "SELECT id FROM turnlock_entries WHERE name IN ({names}) AND expires_at <= {NOW} LIMIT {MOST_IDS}"
     )
 }
 

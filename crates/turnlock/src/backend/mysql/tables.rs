@@ -23,9 +23,9 @@ const LONG_FILLING: Duration = LONG_GAP.saturating_mul(SLOTS as u32);
 const SHORT_GAP: &str = "DO SLEEP(0.1)";
 
 pub(super) const SURVEY: &str = "\
-    (SELECT table_name, engine, table_comment, TIMESTAMPDIFF(SECOND, create_time, NOW()) \
+    SELECT table_name, engine, table_comment, TIMESTAMPDIFF(SECOND, create_time, NOW()) \
      FROM information_schema.tables \
-     WHERE table_schema = DATABASE() AND table_name IN ('turnlock_entries', 'turnlock_counters', 'turnlock_jobs'))";
+     WHERE table_schema = DATABASE() AND table_name IN ('turnlock_entries', 'turnlock_counters', 'turnlock_jobs')";
 
 /// Needs every right that locking does, changes nothing, and counts the counters.
 const TRY_RIGHTS: [&str; 6] = [
@@ -34,7 +34,7 @@ const TRY_RIGHTS: [&str; 6] = [
     "INSERT INTO turnlock_entries SELECT * FROM turnlock_entries WHERE FALSE",
     "UPDATE turnlock_entries SET ticket = ticket WHERE FALSE",
     "DELETE FROM turnlock_entries WHERE FALSE",
-    "(SELECT COUNT(*) FROM turnlock_counters)",
+    "SELECT COUNT(*) FROM turnlock_counters",
 ];
 
 pub(super) struct Survey {
