@@ -63,6 +63,8 @@ pub(super) struct RedisConnection {
     home: Mutex<Option<u16>>,
     slots: Mutex<Arc<OwnSlots>>,
     is_subscribed: AtomicBool,
+    /// Whether an entry has had to wait since the last removal, so that the next is likely to be a hand-off.
+    pub(super) has_waited: AtomicBool,
     /// Only for a shard, which sends its messages over a second socket.
     pub(super) listeners: Listeners,
 }
@@ -106,6 +108,7 @@ impl RedisConnection {
             home: Mutex::new((place != Place::Shard).then_some(0)),
             slots: Mutex::default(),
             is_subscribed: AtomicBool::new(false),
+            has_waited: AtomicBool::new(false),
             listeners: Listeners::default(),
         };
         handshake::perform(&mut connection, is_first).await.map_err(locate)?;
@@ -310,6 +313,7 @@ impl Connection for RedisConnection {
     }
 
     fn watch(self: Arc<Self>, own: &Arc<Own>, _watch: &Watch) -> Option<WatchFuture> {
+        self.has_waited.store(true, Ordering::Relaxed);
         (self.place == Place::Shard).then(|| self.listen(own))
     }
 

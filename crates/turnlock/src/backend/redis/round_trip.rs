@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use redis::{Cmd, Value, cmd};
@@ -178,10 +179,15 @@ impl RedisConnection {
             self.read_own_slots().await?;
         }
         let home = self.home().filter(|_| only_sights || sent().any(Request::needs_epoch));
-        let survey = (only_sights || !sent().all(Request::is_removal)).then(|| self.survey());
+        let only_removes = !only_sights && sent().all(Request::is_removal);
+        let survey = (!only_removes).then(|| self.survey());
 
         let mut commands: Vec<Cmd> =
             if trip.loads_scripts { vec![GROW.load(), KEEP.load()] } else { Vec::new() };
+        // Redis writes to its clients in the reverse order of their first pending reply. So with any cheap command ahead of
+        // the removal, the next holder hears of its turn before we get our answer.
+        let is_hand_off = only_removes && self.has_waited.swap(false, Ordering::Relaxed);
+        commands.extend(is_hand_off.then(|| cmd("TIME")));
         let mut places_of_calls = Vec::new();
         for call in &trip.calls {
             let requests: Vec<_> = call.chosen.iter().map(|&at| trip.requests[at]).collect();
