@@ -146,6 +146,11 @@ impl Hub {
         self.state.lock().sessions.get(&id).cloned()
     }
 
+    /// How many orders wait for the next turn.
+    pub(super) fn count_orders(&self) -> usize {
+        self.state.lock().orders.len()
+    }
+
     /// How often the server has answered.
     pub(super) fn answers(&self) -> u64 {
         self.state.lock().contact.answers

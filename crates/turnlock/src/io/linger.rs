@@ -24,6 +24,12 @@ struct Wait {
     returned: usize,
 }
 
+impl Wait {
+    fn is_over(&self, now: Instant, asked: usize) -> bool {
+        self.returned + asked >= self.woken || self.until <= now
+    }
+}
+
 impl Linger {
     pub(super) fn new(spin: Duration, now: Instant) -> Self {
         Self { limit: spin * SPINS, last_batch: now, wait: None, odds: Odds::default() }
@@ -36,8 +42,9 @@ impl Linger {
     /// Takes how many operations have been `answered` since the last turn, and how many `asked` for.
     pub(super) fn callers(&mut self, now: Instant, answered: usize, asked: usize) -> Callers {
         if let Some(wait) = &mut self.wait {
+            let is_over = wait.is_over(now, asked);
             wait.returned += asked;
-            if wait.returned >= wait.woken || wait.until <= now {
+            if is_over {
                 let are_most_back = 4 * wait.returned >= 3 * wait.woken;
                 self.odds.record(are_most_back);
                 self.wait = None;
@@ -51,9 +58,13 @@ impl Linger {
         if self.wait.is_some() { Callers::Awaited } else { Callers::Unhurried }
     }
 
-    /// When the batches that are held back must go.
-    pub(super) fn until(&self) -> Option<Instant> {
-        self.wait.as_ref().map(|wait| wait.until)
+    pub(super) fn is_waiting(&self) -> bool {
+        self.wait.is_some()
+    }
+
+    /// Whether a turn would end the wait, if it found so many operations `asked` for.
+    pub(super) fn would_end(&self, now: Instant, asked: usize) -> bool {
+        self.wait.as_ref().is_some_and(|wait| wait.is_over(now, asked))
     }
 }
 

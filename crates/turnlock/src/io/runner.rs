@@ -107,6 +107,7 @@ impl Runner {
 
     /// Takes one turn at most, so that sockets and users' wakers have theirs in between.
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        self.hub.spin.prolong();
         if self.gather(context) {
             self.turn();
             // This also begins the calls that the turn has started.
@@ -114,7 +115,7 @@ impl Runner {
                 context.waker().wake_by_ref();
             }
         }
-        if self.linger.until().is_some() {
+        if self.linger.is_waiting() {
             // A timer would be too coarse. So let the callers run, and have the runtime poll this task again.
             std::thread::yield_now();
             let _ = pin!(tokio::task::yield_now()).poll(context);
@@ -145,8 +146,13 @@ impl Runner {
                 Report::On(id, ConnectionReport::Heard { last, as_of })
             }));
         }
-        let has_lingered = self.linger.until().is_some_and(|until| until <= Instant::now().into_std());
-        self.is_turn_due || has_lingered || self.armed.is_none() || !self.reports.is_empty()
+        // After each turn, the next caller has to wake this thread anew. So awaited callers share one turn.
+        let is_asked_for = if self.linger.is_waiting() {
+            self.linger.would_end(Instant::now().into_std(), self.hub.count_orders())
+        } else {
+            self.is_turn_due
+        };
+        is_asked_for || self.armed.is_none() || !self.reports.is_empty()
     }
 
     /// Unlike `poll_recv` alone, it leaves none behind when the task has used up tokio's budget.
@@ -212,7 +218,9 @@ impl Runner {
         if let Some(sleep) = sleep {
             self.timer.as_mut().reset(Instant::now() + sleep);
         }
-        if let Some(source) = actions.iter().rev().find_map(next_source) {
+        // An answer has ended the spin for it in time, even if no work follows.
+        let source = actions.iter().rev().find_map(next_source);
+        if let Some(source) = source.or((answered > 0).then_some(WorkSource::Nothing)) {
             self.hub.spin.expect(source);
         }
         if actions.iter().any(|action| matches!(action, Action::Call(.., Call::Apply(_)))) {

@@ -3,6 +3,7 @@
 //! Waking a thread can cost more than a round trip to a server nearby. After a spin that found no work, some
 //! are skipped. So a client with a distant server, long holds or little to do spends next to nothing here.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
@@ -20,19 +21,23 @@ pub(super) enum WorkSource {
     Add,
     /// Its answer to a read or a removal.
     OtherCall,
+    /// Nothing is expected soon, as when an answer says to wait. It ends a spin, and has no odds.
+    Nothing,
 }
 
 pub(super) struct Spin {
-    /// How long one spin lasts at most.
+    /// How long a spin goes on with no sign of life.
     limit: Duration,
     /// Set by each piece of work, until it has been seen.
     next: Mutex<Option<WorkSource>>,
     moved: Notify,
+    /// Set by any sign of life, such as a part of an answer, until it has been seen.
+    is_stirring: AtomicBool,
 }
 
 impl Spin {
     pub(super) fn new(limit: Duration) -> Self {
-        Self { limit, next: Mutex::new(None), moved: Notify::new() }
+        Self { limit, next: Mutex::new(None), moved: Notify::new(), is_stirring: false.into() }
     }
 
     /// Notes that there was work, and what will bring the next.
@@ -41,11 +46,18 @@ impl Spin {
         self.moved.notify_one();
     }
 
+    /// Starts the time of a spin anew. MySQL answers a request statement by statement, and would otherwise have to wake
+    /// this thread for each.
+    pub(super) fn prolong(&self) {
+        self.is_stirring.store(true, Ordering::Relaxed);
+    }
+
     pub(super) async fn run(&self) {
         let mut odds = [Odds::default(); 3];
         while !self.limit.is_zero() {
             let next = self.next.lock().take();
-            match next.filter(|&source| odds[source as usize].take_chance()) {
+            match next.filter(|&source| source != WorkSource::Nothing && odds[source as usize].take_chance())
+            {
                 Some(source) => odds[source as usize].record(self.poll_briefly().await),
                 None => self.moved.notified().await,
             }
@@ -54,7 +66,7 @@ impl Spin {
 
     /// Whether something happened in time.
     async fn poll_briefly(&self) -> bool {
-        let start = Instant::now();
+        let mut start = Instant::now();
         loop {
             // The runtime's own work comes first: its tasks, its sockets, and the users that it has to wake.
             tokio::task::yield_now().await;
@@ -63,6 +75,9 @@ impl Spin {
             }
             if self.next.lock().is_some() {
                 return true;
+            }
+            if self.is_stirring.swap(false, Ordering::Relaxed) {
+                start = Instant::now();
             }
             std::thread::yield_now();
         }
