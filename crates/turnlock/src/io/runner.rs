@@ -146,7 +146,8 @@ impl Runner {
                 Report::On(id, ConnectionReport::Heard { last, as_of })
             }));
         }
-        // After each turn, the next caller has to wake this thread anew. So awaited callers share one turn.
+        // A turn takes all orders, and the next caller then sends another `Message::Turn`, which costs it a system call.
+        // So awaited callers share one turn.
         let is_asked_for = if self.linger.is_waiting() {
             self.linger.would_end(Instant::now().into_std(), self.hub.count_orders())
         } else {
@@ -218,7 +219,7 @@ impl Runner {
         if let Some(sleep) = sleep {
             self.timer.as_mut().reset(Instant::now() + sleep);
         }
-        // An answer has ended the spin for it in time, even if no work follows.
+        // An answer shows that spinning has paid off, even if no work follows it.
         let source = actions.iter().rev().find_map(next_source);
         if let Some(source) = source.or((answered > 0).then_some(WorkSource::Nothing)) {
             self.hub.spin.expect(source);

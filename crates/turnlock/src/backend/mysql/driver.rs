@@ -82,7 +82,7 @@ impl Driver {
             return (Vec::new(), Ok(()));
         }
         let mut text = statements.iter().map(AsRef::as_ref).collect::<Vec<_>>().join(";");
-        // Proxies commonly send a request to a replica if it starts with this word.
+        // Proxies commonly send a request to a replica if it starts with this word. Parentheses hide it.
         if text.starts_with("SELECT") {
             text.insert(statements[0].as_ref().len(), ')');
             text.insert(0, '(');

@@ -50,7 +50,7 @@ impl Identity {
             && (variables.is_on("rpl_semi_sync_slave_enabled")
                 || Variables::new(&status.rows).get("Rpl_status") == "IDLE_SLAVE");
         // Every grant reads this, so it names only the settings that matter here and can change while the server runs.
-        let keeps_commits = match (may_roll_back, variables.is_on("log_bin")) {
+        let keeps_commits = match (may_roll_back, variables.get("log_bin") != "OFF") {
             (true, _) => "FALSE",
             (false, false) => "@@innodb_flush_log_at_trx_commit IN (1, 3)",
             (false, true) => "@@innodb_flush_log_at_trx_commit IN (1, 3) AND @@sync_binlog = 1",

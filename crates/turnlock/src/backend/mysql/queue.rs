@@ -9,7 +9,7 @@ use crate::backend::{Content, Sighting, Stored};
 
 /// The columns of an entry's row that follow those of an [`Entry`].
 const RECORD: usize = 4;
-/// Only the statement for one read may have this, and only the others have the rest.
+/// After the record comes either a sighting, or else the name, the read-only flag and the age.
 pub(super) const SIGHTING: usize = 5;
 const NAME: usize = 5;
 const IS_READ_ONLY: usize = 6;
@@ -96,7 +96,13 @@ pub(super) fn interpret(
         }
     } else {
         for read in reads(plan) {
-            outcome.seen.extend(seen(entries(in_order(next()?)?)).map(|seen| (read.own.id, seen)));
+            let rows = next()?;
+            let queue = if carries_sighting(plan) {
+                entries(in_order(rows)?)
+            } else {
+                of(&entries_by_name(rows)?, read)
+            };
+            outcome.seen.extend(seen(queue).map(|seen| (read.own.id, seen)));
         }
     }
     if has_plain_polls(plan) {
@@ -132,7 +138,7 @@ fn by_name(rows: Vec<Row>) -> Result<BTreeMap<Vec<u8>, Vec<Row>>, Failure> {
 /// One name's rows, oldest first.
 fn in_order(mut rows: Vec<Row>) -> Result<Vec<Row>, Failure> {
     rows.sort_by_cached_key(|row| row.parse::<u64>(0));
-    // A row with no ticket comes first.
+    // `None` sorts first, so only the first row needs checking.
     if rows.first().is_some_and(|row| row.parse::<u64>(0).is_none()) {
         return Err(errors::unexpected_row());
     }

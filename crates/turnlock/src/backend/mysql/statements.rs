@@ -205,7 +205,7 @@ pub(super) fn await_removal(Block { name, ticket, id, limit }: &Block<'_>) -> [S
     ]
 }
 
-/// The last columns of a statement that may read several queues.
+/// The columns that follow the record, unless a sighting does.
 const NAME_AND_MORE: &str =
     "name, @@global.read_only r, TIMESTAMPDIFF(MICROSECOND, created_at, UTC_TIMESTAMP(6)) a";
 
@@ -222,11 +222,11 @@ pub(super) fn ticket_of(id: EntryId) -> String {
     format!("(SELECT ticket FROM turnlock_entries WHERE id = '{id}')")
 }
 
-/// The reader's entry, whose `ticket` is SQL, and the nearest ones ahead of it. Each row ends with any `more_columns`.
-pub(super) fn queue_up_to(read: &Read<'_>, ticket: &str, more_columns: Option<&str>) -> String {
+/// The reader's entry, whose `ticket` is SQL, and the nearest ones ahead of it. Each row ends with the `sighting`'s columns, if any.
+pub(super) fn queue_up_to(read: &Read<'_>, ticket: &str, sighting: Option<&str>) -> String {
     let (name, limit) = (text(&read.own.name), limit(read.rows_ahead().map(|rows| rows.saturating_add(1))));
     entries(
-        &Vec::from_iter(["record"].into_iter().chain(more_columns)),
+        &["record", sighting.unwrap_or(NAME_AND_MORE)],
         format_args!("name = {name} AND ticket <= {ticket} ORDER BY ticket DESC{limit}"),
     )
 }

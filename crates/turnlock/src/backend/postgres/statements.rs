@@ -220,11 +220,11 @@ macro_rules! entry {
     };
 }
 
-/// The columns of the entry `own`, and one with the entries ahead of it, with commas between them. For each of the ids
-/// `$1`, `$2` has the lowest ticket to read, and `$3` the most entries ahead. A lowest ticket above the entry's own is from
-/// before a reset of the sequence, and does not count.
+/// The columns of the entry `own`, and then one text with the entries ahead of it: commas between entries, and spaces between
+/// their columns. A join would give a row for each, but its plan takes the server longer to start.
 ///
-/// A join would give a row for each, but the server takes longer to start its plan than to run it.
+/// For each of the ids `$1`, `$2` has the lowest ticket to read, and `$3` the most entries ahead. A lowest ticket above the
+/// entry's own is from before a reset of the sequence, and does not count.
 macro_rules! queue {
     () => {
         concat!(
@@ -232,8 +232,8 @@ macro_rules! queue {
             ", array_to_string(ARRAY(SELECT concat_ws(' ', ",
             entry!(),
             ") FROM {entries} WHERE name = own.name AND ticket < own.ticket \
-                 AND ticket >= CASE WHEN ($2::int8[])[array_position($1::uuid[], own.id)] > own.ticket THEN 0 \
-                   ELSE ($2::int8[])[array_position($1::uuid[], own.id)] END \
+                 AND ticket >= CASE WHEN ($2::int8[])[array_position($1::uuid[], own.id)] <= own.ticket \
+                   THEN ($2::int8[])[array_position($1::uuid[], own.id)] ELSE 0 END \
                ORDER BY ticket DESC LIMIT ($3::int8[])[array_position($1::uuid[], own.id)]), ',')"
         )
     };
@@ -245,7 +245,7 @@ macro_rules! queue {
 /// First it moves the sequence up to the clock's microseconds, if that is 100 ms behind. So tickets rise after a restore,
 /// by the clock, and after the clock steps back, by the sequence. `setval` could move it back. So one transaction at a
 /// time may call it, under that lock, and only across a gap that the others cannot close meanwhile: they would see the
-/// gap too, and wait here. Taking the lock never gives `NULL`; it has a `WHEN` only for the sake of that order.
+/// gap too, and wait here. The lock's `WHEN` is never true. It only makes the lock come before the second check.
 ///
 /// A ticket exceeds those of its queue even if somebody has reset the sequence. A repeated add writes its row
 /// again, so that its commit waits for the disk and the standby as the first one should have.

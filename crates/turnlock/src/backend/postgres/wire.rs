@@ -22,7 +22,7 @@ use super::errors::{self, Report};
 use crate::backend::sql::{Answer, Answers, Dialect, Failure, Row};
 use crate::backend::{EntryId, Event, Events};
 
-/// Far above any row of ours. A longer message comes from another kind of server.
+/// Enough for the row of a queue with 200,000 entries. A longer message comes from another kind of server.
 const LONGEST_MESSAGE: i32 = 16 << 20;
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
