@@ -222,7 +222,8 @@ pub(super) fn ticket_of(id: EntryId) -> String {
     format!("(SELECT ticket FROM turnlock_entries WHERE id = '{id}')")
 }
 
-/// The reader's entry, whose `ticket` is SQL, and the nearest ones ahead of it. Each row ends with the `sighting`'s columns, if any.
+/// The reader's entry, whose `ticket` is SQL, and the nearest ones ahead of it. Each row ends with the `sighting`'s
+/// columns, if any.
 pub(super) fn queue_up_to(read: &Read<'_>, ticket: &str, sighting: Option<&str>) -> String {
     let (name, limit) = (text(&read.own.name), limit(read.rows_ahead().map(|rows| rows.saturating_add(1))));
     entries(

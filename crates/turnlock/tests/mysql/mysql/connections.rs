@@ -154,7 +154,7 @@ async fn a_waiter_that_wakes_before_a_delete_is_committed_is_not_granted_on_it()
         database.begin(&format!("DELETE FROM turnlock_entries WHERE name = 'a' AND ticket = {ticket}")).await;
     // This frees the holder's user lock.
     proxy.reset();
-    database.await_statement("SELECT 1 FROM");
+    database.await_statement("SELECT 1 FROM turnlock_entries");
     let before = waiters_proxy.traffic();
     testbed::eventually("its read", || (waiters_proxy.traffic() - before).flights >= 2);
     rival.query_drop("ROLLBACK").await.unwrap();
