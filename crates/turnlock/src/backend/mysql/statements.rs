@@ -209,12 +209,11 @@ pub(super) fn await_removal(Block { name, ticket, id, limit }: &Block<'_>) -> [S
 const NAME_AND_MORE: &str =
     "name, @@global.read_only r, TIMESTAMPDIFF(MICROSECOND, created_at, UTC_TIMESTAMP(6)) a";
 
-/// What [`super::queue`] reads. The `last_columns` begin with the record.
-fn entries(last_columns: &[&str], rest: fmt::Arguments<'_>) -> String {
+/// What [`super::queue`] reads.
+fn entries(record: &str, last_columns: &str, rest: fmt::Arguments<'_>) -> String {
     format!(
-        "SELECT ticket, id, broken, TIMESTAMPDIFF(MICROSECOND, {NOW}, expires_at) l, {} \
-         FROM turnlock_entries FORCE INDEX (PRIMARY) WHERE {rest}",
-        last_columns.join(", ")
+        "SELECT ticket, id, broken, TIMESTAMPDIFF(MICROSECOND, {NOW}, expires_at) l, {record}, {last_columns} \
+         FROM turnlock_entries FORCE INDEX (PRIMARY) WHERE {rest}"
     )
 }
 
@@ -227,7 +226,8 @@ pub(super) fn ticket_of(id: EntryId) -> String {
 pub(super) fn queue_up_to(read: &Read<'_>, ticket: &str, sighting: Option<&str>) -> String {
     let (name, limit) = (text(&read.own.name), limit(read.rows_ahead().map(|rows| rows.saturating_add(1))));
     entries(
-        &["record", sighting.unwrap_or(NAME_AND_MORE)],
+        "record",
+        sighting.unwrap_or(NAME_AND_MORE),
         format_args!("name = {name} AND ticket <= {ticket} ORDER BY ticket DESC{limit}"),
     )
 }
@@ -235,7 +235,8 @@ pub(super) fn queue_up_to(read: &Read<'_>, ticket: &str, sighting: Option<&str>)
 /// The first live entries of a queue.
 pub(super) fn queue_head(name: &Name, rows: usize) -> String {
     entries(
-        &["record", NAME_AND_MORE],
+        "record",
+        NAME_AND_MORE,
         format_args!("name = {} AND expires_at > {NOW} ORDER BY ticket LIMIT {rows}", text(name)),
     )
 }
@@ -243,10 +244,7 @@ pub(super) fn queue_head(name: &Name, rows: usize) -> String {
 /// Whole queues, except that the limit may cut one short and leave out those after it.
 pub(super) fn queues<'a>(names: impl IntoIterator<Item = &'a Name>, rows: Option<usize>) -> String {
     let names = list(names.into_iter().map(|name| text(name)));
-    entries(
-        &["record", NAME_AND_MORE],
-        format_args!("name IN ({names}) ORDER BY name, ticket{}", limit(rows)),
-    )
+    entries("record", NAME_AND_MORE, format_args!("name IN ({names}) ORDER BY name, ticket{}", limit(rows)))
 }
 
 /// The entries of each name with those tickets, without their records.
@@ -254,7 +252,7 @@ pub(super) fn ranges<'a>(ranges: impl Iterator<Item = (&'a Name, RangeInclusive<
     let ranges = ranges.map(|(name, tickets)| {
         format!("name = {} AND ticket BETWEEN {} AND {}", text(name), tickets.start(), tickets.end())
     });
-    entries(&["NULL", NAME_AND_MORE], format_args!("{}", ranges.collect::<Vec<_>>().join(" OR ")))
+    entries("NULL", NAME_AND_MORE, format_args!("{}", ranges.collect::<Vec<_>>().join(" OR ")))
 }
 
 /// No UTF-8 has the byte 0xFF, so that ends the range.
