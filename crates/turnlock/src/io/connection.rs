@@ -122,9 +122,9 @@ impl OpenConnection {
         self.connection.clone().watch(own, watch)
     }
 
-    /// How long ago the server last said anything.
-    pub(super) fn silence(&self) -> Duration {
-        self.events.last_heard().elapsed()
+    /// When the server last said anything.
+    pub(super) fn last_heard(&self) -> Instant {
+        self.events.last_heard()
     }
 
     /// Tells the backend's own tasks that the connection is over, unless they know.

@@ -161,8 +161,6 @@ async fn run(
     let handle = ClientHandle { hub: hub.clone() };
     threads.set_lease(handle.lease());
     drop(ready.send(Ok((handle, sightings))));
-    let spinning = hub.clone();
-    tokio::spawn(async move { spinning.spin.run().await });
     // Only a bug makes it fail. Holders are told and callers fail, rather than wait for good.
     if tokio::spawn(runner.run()).await.is_err() {
         hub.close();

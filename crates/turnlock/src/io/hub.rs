@@ -11,7 +11,6 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::clock;
 use super::connect::Connector;
 use super::connection::OpenConnection;
-use super::spin::Spin;
 use super::wakers::Wakers;
 use crate::backend::{Backend, Event, Op, Reply, Route, Session};
 use crate::config::Config;
@@ -35,7 +34,6 @@ pub(super) struct Hub {
     pub(super) runtime: Handle,
     pub(super) state: Mutex<State>,
     pub(super) runner: mpsc::UnboundedSender<Message>,
-    pub(super) spin: Spin,
     pub(super) wakers: Arc<Wakers>,
     pub(super) last_query: AtomicU64,
     /// Becomes true when the I/O thread has done its last work.
@@ -108,7 +106,6 @@ impl Hub {
             left_entries: false,
         };
         Arc::new(Self {
-            spin: Spin::new(config.spin),
             config,
             backend,
             runtime: Handle::current(),

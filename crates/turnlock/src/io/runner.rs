@@ -20,7 +20,7 @@ use super::connect::Connector;
 use super::connection::OpenConnection;
 use super::hub::{Hub, Message};
 use super::linger::Linger;
-use super::spin::WorkSource;
+use super::spin::{Spin, WorkSource};
 use super::watches::Watches;
 use crate::backend::{Event, Op, Record, Reply, Route, Sightings};
 use crate::engine::{Fault, SessionId, Time};
@@ -48,6 +48,7 @@ pub(super) struct Runner {
     /// A route's connector is away while it makes an attempt.
     connectors: BTreeMap<Route, Box<Connector>>,
     watches: Watches,
+    spin: Spin,
     linger: Linger,
     queries: HashMap<QueryId, oneshot::Sender<Result<Reply, Fault>>>,
     goodbyes: JoinSet<()>,
@@ -86,6 +87,7 @@ impl Runner {
             connections: BTreeMap::new(),
             connectors: BTreeMap::from([(Route::MAIN, connector)]),
             watches: Watches::default(),
+            spin: Spin::new(config.spin),
             linger: Linger::new(config.spin, Instant::now().into_std()),
             queries: HashMap::new(),
             goodbyes: JoinSet::new(),
@@ -107,17 +109,22 @@ impl Runner {
 
     /// Takes one turn at most, so that sockets and users' wakers have theirs in between.
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        self.hub.spin.prolong();
-        if self.gather(context) {
+        let last_heard = self.connections.values().map(OpenConnection::last_heard).max();
+        self.spin.pass_time(Instant::now().into_std(), last_heard.map(Instant::into_std));
+        let has_work = self.gather(context);
+        if has_work {
             self.turn();
             // This also begins the calls that the turn has started.
             if self.gather(context) {
                 context.waker().wake_by_ref();
             }
         }
-        if self.linger.is_waiting() {
-            // A timer would be too coarse. So let the callers run, and have the runtime poll this task again.
-            std::thread::yield_now();
+        // Both waits are too short for a timer. So have the runtime read its sockets, and poll this task again.
+        if self.spin.is_under_way() || self.linger.is_waiting() {
+            // After a turn, a call may have to be written or a user woken. Otherwise any other thread goes first.
+            if !has_work {
+                std::thread::yield_now();
+            }
             let _ = pin!(tokio::task::yield_now()).poll(context);
         }
         if self.has_ended { Poll::Ready(()) } else { Poll::Pending }
@@ -142,7 +149,7 @@ impl Runner {
         if let Some(as_of) = self.armed.take_if(|_| self.timer.as_mut().poll(context).is_ready()) {
             let now = clock::now();
             self.reports.extend(self.connections.iter().map(|(&id, connection)| {
-                let last = Time(now.0.saturating_sub(connection.silence()));
+                let last = Time(now.0.saturating_sub(connection.last_heard().elapsed()));
                 Report::On(id, ConnectionReport::Heard { last, as_of })
             }));
         }
@@ -221,8 +228,8 @@ impl Runner {
         }
         // An answer shows that spinning has paid off, even if no work follows it.
         let source = actions.iter().rev().find_map(next_source);
-        if let Some(source) = source.or((answered > 0).then_some(WorkSource::Nothing)) {
-            self.hub.spin.expect(source);
+        if source.is_some() || answered > 0 {
+            self.spin.expect(source, began);
         }
         if actions.iter().any(|action| matches!(action, Action::Call(.., Call::Apply(_)))) {
             self.linger.note_batch(began);
