@@ -34,7 +34,7 @@ const ENDING: usize = 11;
 /// How often a client may try to add all its names in one call, and to remove them in one.
 const MOST_TRIES: usize = 50;
 
-/// A client waits for its callers for half a round trip at most. So the relay is slow, and the client's `spin` long.
+/// A client waits for its callers for one round trip at most. So the relay is slow, and the client's `spin` long.
 const DELAY: Duration = Duration::from_millis(10);
 
 pub(crate) fn run(options: &Options, sites: &Sites, report: &mut Report) -> Result<()> {

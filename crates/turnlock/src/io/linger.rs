@@ -52,7 +52,7 @@ impl Linger {
             }
         } else if answered >= Callers::MANY && !self.limit.is_zero() && self.odds.take_chance() {
             // Waiting for longer would cost more than the round trip that it saves.
-            let until = now + self.limit.min((now - self.last_batch) / 2);
+            let until = now + self.limit.min(now - self.last_batch);
             self.wait = Some(Wait { until, woken: answered, returned: 0 });
         }
         if self.wait.is_some() { Callers::Awaited } else { Callers::Unhurried }
@@ -85,7 +85,7 @@ mod tests {
     #[test]
     fn a_batch_waits_until_the_callers_are_back_but_only_briefly() {
         assert_eq!(found(200, &[(800, 50, 0), (850, 0, 30), (900, 0, 20)]), [Awaited, Awaited, Back]);
-        assert_eq!(found(200, &[(800, 50, 0), (1199, 0, 1), (1200, 0, 0)]), [Awaited, Awaited, Unhurried]);
+        assert_eq!(found(200, &[(800, 50, 0), (1599, 0, 1), (1600, 0, 0)]), [Awaited, Awaited, Unhurried]);
         assert_eq!(found(200, &[(50_000, 50, 0), (51_000, 0, 0)]), [Awaited, Unhurried]);
     }
 
@@ -93,7 +93,7 @@ mod tests {
     fn no_batch_waits_for_few_callers_or_for_slow_ones_or_without_spinning() {
         assert_eq!(found(200, &[(800, Callers::MANY - 1, 0)]), [Unhurried]);
         assert_eq!(
-            found(200, &[(800, 50, 0), (1200, 0, 10), (2000, 50, 0)]),
+            found(200, &[(800, 50, 0), (1600, 0, 10), (2000, 50, 0)]),
             [Awaited, Unhurried, Unhurried]
         );
         assert_eq!(found(0, &[(800, 50, 0)]), [Unhurried]);
