@@ -3,7 +3,7 @@
 use std::fs;
 
 use futures_util::future::try_join_all;
-use testbed::{Direction, eventually};
+use testbed::{Direction, Process, eventually};
 
 use crate::support::{
     ADVISORY_LOCKS, Database, Schema, ask, await_second_block, begin, connect, granted, still_waits,
@@ -125,18 +125,66 @@ async fn a_client_of_an_earlier_release_is_notified_and_waited_for() {
          'infinity', false, record FROM turnlock_entries WHERE name = 'a' RETURNING id",
     );
     guard.release().await.unwrap();
-    eventually("the notification", || {
-        // The program shows notifications after each statement.
-        earlier.send_line("SELECT; SELECT 'end';");
-        let lines = std::iter::repeat_with(|| earlier.read_line()).take_while(|line| line != "end");
-        lines.collect::<String>().contains(&id)
-    });
+    eventually("the notification", || notifications(&earlier).contains(&id));
 
     let waiter = ask(&client, "a");
     schema.await_entries(2);
     still_waits(&waiter).await;
     schema.sql(&format!("DELETE FROM turnlock_entries WHERE id = '{id}'"));
     drop(granted(waiter).await);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_release_notifies_those_that_it_kept_out_and_nobody_beyond_the_next_exclusive_entry() {
+    const EXCLUSIVE: i8 = 0;
+    const SHARED: i8 = -1;
+    const PERMIT: i8 = 2;
+    // The holder, those behind it, and which of them are notified.
+    let cases: [(i8, &[i8], &[usize]); 7] = [
+        (EXCLUSIVE, &[EXCLUSIVE, EXCLUSIVE], &[0]),
+        (EXCLUSIVE, &[SHARED, SHARED], &[0, 1]),
+        (EXCLUSIVE, &[SHARED, PERMIT, EXCLUSIVE, SHARED], &[0, 1, 2]),
+        (SHARED, &[SHARED, EXCLUSIVE], &[]),
+        (SHARED, &[EXCLUSIVE, SHARED], &[0]),
+        (PERMIT, &[SHARED], &[0]),
+        (PERMIT, &[PERMIT, PERMIT, PERMIT, PERMIT], &[1, 2]),
+    ];
+    let schema = Schema::new();
+    let (client, channel) = (schema.client().await, &schema.name);
+    let listener = schema.begin(&format!("LISTEN {channel}; COMMIT"));
+    for (case, (holder, behind, expected)) in cases.into_iter().enumerate() {
+        let name = format!("case-{case}");
+        let request = match holder {
+            EXCLUSIVE => client.lock(&name),
+            SHARED => client.lock_shared(&name),
+            permits => client.semaphore(&name, permits as u32),
+        };
+        let guard = request.await.unwrap();
+        let add = |sharing| {
+            schema.sql(&format!(
+                "INSERT INTO turnlock_entries SELECT name, ticket + 1, gen_random_uuid(), {sharing}, '{channel}', now(), \
+                 'infinity', false, record FROM turnlock_entries WHERE name = '{name}' ORDER BY ticket DESC LIMIT 1 RETURNING id"
+            ))
+        };
+        let ids: Vec<_> = behind.iter().map(add).collect();
+        guard.release().await.unwrap();
+
+        // Notifications arrive in the order of their commits, so this one is the last.
+        schema.sql(&format!("NOTIFY {channel}, '{name}'"));
+        let mut heard = String::new();
+        eventually("the last notification", || {
+            heard += &notifications(&listener);
+            heard.contains(&name)
+        });
+        let notified: Vec<_> = (0..ids.len()).filter(|&at| heard.contains(&ids[at])).collect();
+        assert_eq!(notified, expected, "{holder} ahead of {behind:?}");
+    }
+}
+
+/// Those that `psql` has got since it was last asked. It shows them after each statement.
+fn notifications(psql: &Process) -> String {
+    psql.send_line("SELECT; SELECT 'end';");
+    std::iter::repeat_with(|| psql.read_line()).take_while(|line| line != "end").collect()
 }
 
 #[tokio::test(flavor = "multi_thread")]

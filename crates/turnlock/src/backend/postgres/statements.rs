@@ -128,44 +128,53 @@ pub(super) const RAISE_TICKETS: Statement = Statement {
     text: "SELECT CASE WHEN nextval('{tickets}') < $1::int8 - 100000 THEN setval('{tickets}', $1::int8) END",
 };
 
-/// Deletes rows, and notifies the waiters that they may have let in.
-///
-/// First come those that a row kept out by its mode: the next one, a semaphore's next few, or the readers up to the next
-/// writer. It looks no further than the next entry of its own mode, which keeps the rest out too. Then, once for each
-/// semaphore, come as many of the entries beyond its permits as the name has lost rows, and one more. That one is the
-/// first waiter now, and has to look, since it is the one to notice when a holder expires.
-///
-/// `$answer` selects from each row's `id` and its count of `notified`.
-macro_rules! deleting {
-    ($answer:literal, $condition:expr) => {
-        deleting!(
-            $answer,
-            $condition,
-            " UNION ALL SELECT channel, id FROM ( \
-                 SELECT channel, id, ticket FROM {entries} WHERE name = gone.name AND NOT EXISTS ( \
-                   SELECT FROM gone earlier \
-                   WHERE earlier.name = gone.name AND earlier.sharing = gone.sharing AND earlier.ticket < gone.ticket) \
-                 ORDER BY ticket OFFSET greatest(gone.sharing, 0) LIMIT CASE WHEN gone.sharing > 0 \
-                   THEN (SELECT count(*) + 1 FROM gone other WHERE other.name = gone.name) ELSE 0 END) beyond \
-               WHERE ticket > gone.ticket"
+/// The waiters that the deleted row `gone` may have kept out by its mode. The next exclusive entry is the last of them. So is
+/// the next of its own mode, which it did not keep out, and which keeps the rest out as it did.
+macro_rules! kept_out {
+    () => {
+        "SELECT channel, id FROM {entries} WHERE name = gone.name AND ticket > gone.ticket \
+           AND ticket <= coalesce((SELECT ticket FROM {entries} WHERE name = gone.name AND ticket > gone.ticket \
+             AND sharing IN (0, gone.sharing) ORDER BY ticket LIMIT 1), 9223372036854775807) \
+           AND (sharing = 0 OR sharing <> gone.sharing)"
+    };
+}
+
+/// Notifies those of the `$waiters` that listen, and counts them.
+macro_rules! notifying {
+    ($waiters:expr) => {
+        concat!(
+            "cardinality(ARRAY(SELECT pg_notify(channel, id::text) IS NULL FROM (",
+            $waiters,
+            ") waiters WHERE octet_length(channel) BETWEEN 1 AND 63))"
         )
     };
-    ($answer:literal, $condition:expr, $beyond_permits:literal) => {
+}
+
+/// Deletes rows, and notifies the waiters that they may have let in. `$answer` selects from each row's `id` and its count of
+/// `notified`.
+///
+/// First come those that were kept out. Then, once for each semaphore, come as many of the entries beyond its permits as the
+/// name has lost rows, and one more. That one is the first waiter now, and has to look, since it is the one to notice when a
+/// holder expires.
+macro_rules! deleting {
+    ($answer:literal, $condition:expr) => {
         concat!(
             "WITH gone AS (DELETE FROM {entries} WHERE ",
             $condition,
             " RETURNING name, ticket, id, sharing) SELECT ",
             $answer,
-            " FROM (SELECT id, (SELECT count(pg_notify(channel, id::text)) FROM ( \
-               SELECT channel, id FROM ( \
-                 SELECT channel, id, sharing, row_number() OVER (ORDER BY ticket) place FROM {entries} \
-                 WHERE name = gone.name AND ticket > gone.ticket AND ticket <= coalesce(( \
-                   SELECT ticket FROM {entries} WHERE name = gone.name AND ticket > gone.ticket \
-                     AND sharing IN (0, gone.sharing) ORDER BY ticket LIMIT 1), 9223372036854775807)) behind \
-               WHERE (sharing = 0 OR sharing <> gone.sharing) AND (sharing = -1 OR place <= greatest(sharing, 1))",
-            $beyond_permits,
-            ") let_in WHERE octet_length(channel) BETWEEN 1 AND 63) notified \
-             FROM gone) deleted"
+            " FROM (SELECT id, ",
+            notifying!(concat!(
+                kept_out!(),
+                " UNION ALL SELECT channel, id FROM ( \
+                   SELECT channel, id, ticket FROM {entries} WHERE name = gone.name AND NOT EXISTS ( \
+                     SELECT FROM gone earlier \
+                     WHERE earlier.name = gone.name AND earlier.sharing = gone.sharing AND earlier.ticket < gone.ticket) \
+                   ORDER BY ticket OFFSET greatest(gone.sharing, 0) LIMIT CASE WHEN gone.sharing > 0 \
+                     THEN (SELECT count(*) + 1 FROM gone other WHERE other.name = gone.name) ELSE 0 END) beyond \
+                 WHERE ticket > gone.ticket"
+            )),
+            " notified FROM gone) deleted"
         )
     };
 }
@@ -182,8 +191,15 @@ pub(super) const REMOVE_PERMITS: Statement =
     Statement { name: "turnlock_remove_permits", text: deleting!("id, notified", unlocked_ids!()) };
 
 /// The same where none is a permit. The server spends time on each part of a statement, even on one that never runs.
-pub(super) const REMOVE: Statement =
-    Statement { name: "turnlock_remove", text: deleting!("id, notified", unlocked_ids!(), "") };
+pub(super) const REMOVE: Statement = Statement {
+    name: "turnlock_remove",
+    text: concat!(
+        "DELETE FROM {entries} gone WHERE ",
+        unlocked_ids!(),
+        " RETURNING id, ",
+        notifying!(kept_out!())
+    ),
+};
 
 /// Takes a name, a ticket, and the text of a mark that the entry must bear, or `NULL`.
 pub(super) const EVICT: Statement = Statement {
