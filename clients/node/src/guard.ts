@@ -16,6 +16,7 @@ export class Guard implements AsyncDisposable {
   #tokens: ReadonlyMap<string, bigint> | undefined;
   readonly #session: Session;
   readonly #isJob: boolean;
+  readonly #isShared: boolean;
   readonly #caller: unknown;
   #loss: Loss | undefined;
   #released: Promise<void> | undefined;
@@ -30,6 +31,7 @@ export class Guard implements AsyncDisposable {
     this.#grant = grant;
     this.#session = session;
     this.#isJob = request.op === 'job';
+    this.#isShared = request.shared === true;
     this.#caller = request.caller;
     session.holders.set(grant.id, this);
     // Callers destructure their guard.
@@ -124,6 +126,11 @@ export class Guard implements AsyncDisposable {
   /** @internal */
   get id(): number {
     return this.#grant.id;
+  }
+
+  /** @internal */
+  get isShared(): boolean {
+    return this.#isShared;
   }
 
   /** @internal */

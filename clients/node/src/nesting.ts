@@ -68,7 +68,9 @@ export function askNested<T extends Guard | undefined>(
   // After a loss the request would be granted anew, and look like a re-entry.
   for (const { guard } of own) guard.check();
   const nested = { ...request, within: own.map(({ guard }) => guard.id) };
-  if (request.reentrant && !request.shared) return reenter(parent, () => ask(nested));
+  // Inside a writer even a reader takes its turn, since another task there may be writing.
+  const areAllReaders = request.shared && own.every(({ guard }) => guard.isShared);
+  if (request.reentrant && !areAllReaders) return reenter(parent, () => ask(nested));
   return parent.isExact ? ask(nested) : ask(nested).catch(mentionDetach);
 }
 

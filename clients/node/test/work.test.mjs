@@ -137,6 +137,22 @@ describe('nesting', { concurrency: true }, () => {
     });
   });
 
+  it('lets no reader re-enter beside a writer, but lets readers re-enter a shared lock together', async (t) => {
+    const [client, name] = [await open(t), unique()];
+    const write = (work) => client.withLock(name, { reentrant: true }, work);
+    const read = (work) => client.withLock(name, { reentrant: true, shared: true }, work);
+    const sideBySide = async (...enters) => {
+      const outcomes = await Promise.allSettled(enters.map((enter) => enter(() => sleep(20, 'in'))));
+      return outcomes.map(({ value, reason }) => value ?? reason.kind);
+    };
+    await write(async () => {
+      assert.deepEqual(await sideBySide(write, read), ['in', 'invalid']);
+      assert.deepEqual(await sideBySide(read, write), ['in', 'invalid']);
+      assert.deepEqual(await read(() => sideBySide(read, write)), ['in', 'invalid']);
+    });
+    assert.deepEqual(await read(() => sideBySide(read, read)), ['in', 'in']);
+  });
+
   it('does not let tasks in that only run beside the block, or outlive it', async (t) => {
     const [client, , name] = await setUp(t);
     const tokens = new Set();

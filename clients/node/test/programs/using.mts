@@ -36,6 +36,7 @@ async function handle(handedOver: Guard): Promise<void> {
 const kept = await client.lock(name);
 const handling = handle(kept);
 await assert.rejects(client.lock(name, { reentrant: true }), InvalidError);
+await assert.rejects(client.lock(name, { reentrant: true, shared: true }), InvalidError);
 await assert.rejects(client.lock(name), /detach/);
 await Promise.all([kept.release(), handling]);
 const detached = await client.lock(name);
