@@ -70,13 +70,10 @@ fn lease_end(lease: Duration) -> String {
 }
 
 /// Puts a connection in a known state, whatever the server's defaults are.
-///
-/// Requests are all ASCII, since a [`Literal`] is, and the server is quicker to parse them if it is told so.
 pub(super) fn set_up(idle_limit: Duration) -> [String; 2] {
     let (lock_wait, idle) = (LOCK_WAIT.as_secs(), idle_limit.as_secs());
     let variables = format!(
-        "SET NAMES ascii, character_set_results = utf8mb4, \
-           sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', autocommit = 1, \
+        "SET NAMES utf8mb4, sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', autocommit = 1, \
            completion_type = 0, unique_checks = 1, sql_safe_updates = 0, sql_big_selects = 1, \
            sql_select_limit = 18446744073709551615, group_concat_max_len = 8192, wait_timeout = {idle}, \
            innodb_lock_wait_timeout = {lock_wait}, lock_wait_timeout = {lock_wait} \
