@@ -229,7 +229,7 @@ impl Runner {
         // An answer shows that spinning has paid off, even if no work follows it.
         let source = actions.iter().rev().find_map(next_source);
         if source.is_some() || answered > 0 {
-            self.spin.expect(source, began);
+            self.spin.expect(source, Instant::now().into_std());
         }
         if actions.iter().any(|action| matches!(action, Action::Call(.., Call::Apply(_)))) {
             self.linger.note_batch(began);
