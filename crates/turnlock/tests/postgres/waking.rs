@@ -135,15 +135,17 @@ async fn a_client_of_an_earlier_release_is_notified_and_waited_for() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_release_notifies_those_that_it_kept_out_and_nobody_beyond_the_next_exclusive_entry() {
+async fn a_release_notifies_those_that_it_may_let_in_and_not_the_whole_queue() {
     const EXCLUSIVE: i8 = 0;
     const SHARED: i8 = -1;
     const PERMIT: i8 = 2;
     // The holder, those behind it, and which of them are notified.
-    let cases: [(i8, &[i8], &[usize]); 7] = [
+    let cases: [(i8, &[i8], &[usize]); 9] = [
         (EXCLUSIVE, &[EXCLUSIVE, EXCLUSIVE], &[0]),
         (EXCLUSIVE, &[SHARED, SHARED], &[0, 1]),
-        (EXCLUSIVE, &[SHARED, PERMIT, EXCLUSIVE, SHARED], &[0, 1, 2]),
+        (EXCLUSIVE, &[SHARED, EXCLUSIVE, SHARED], &[0, 1]),
+        (EXCLUSIVE, &[PERMIT, PERMIT, PERMIT], &[0, 1]),
+        (SHARED, &[PERMIT, PERMIT, PERMIT], &[0, 1]),
         (SHARED, &[SHARED, EXCLUSIVE], &[]),
         (SHARED, &[EXCLUSIVE, SHARED], &[0]),
         (PERMIT, &[SHARED], &[0]),

@@ -128,14 +128,28 @@ pub(super) const RAISE_TICKETS: Statement = Statement {
     text: "SELECT CASE WHEN nextval('{tickets}') < $1::int8 - 100000 THEN setval('{tickets}', $1::int8) END",
 };
 
-/// The waiters that the deleted row `gone` may have kept out by its mode. The next exclusive entry is the last of them. So is
-/// the next of its own mode, which it did not keep out, and which keeps the rest out as it did.
+/// The entries behind the deleted row `gone`.
+macro_rules! behind {
+    () => {
+        "FROM {entries} WHERE name = gone.name AND ticket > gone.ticket"
+    };
+}
+
+/// The waiters that `gone` may have kept out by its mode. It takes as many as can hold together with the first: one, a
+/// semaphore's permits, or any number of readers. It stops after the next exclusive entry. It also stops at the next of `gone`'s
+/// own mode, which keeps the rest out too.
 macro_rules! kept_out {
     () => {
-        "SELECT channel, id FROM {entries} WHERE name = gone.name AND ticket > gone.ticket \
-           AND ticket <= coalesce((SELECT ticket FROM {entries} WHERE name = gone.name AND ticket > gone.ticket \
-             AND sharing IN (0, gone.sharing) ORDER BY ticket LIMIT 1), 9223372036854775807) \
-           AND (sharing = 0 OR sharing <> gone.sharing)"
+        concat!(
+            "(SELECT channel, id ",
+            behind!(),
+            " AND (sharing = 0 OR sharing <> gone.sharing) AND ticket <= coalesce((SELECT ticket ",
+            behind!(),
+            " AND sharing IN (0, gone.sharing) ORDER BY ticket LIMIT 1), 9223372036854775807) ORDER BY ticket \
+               LIMIT coalesce((SELECT CASE sharing WHEN -1 THEN 9223372036854775807 ELSE greatest(sharing, 1) END ",
+            behind!(),
+            " ORDER BY ticket LIMIT 1), 0))"
+        )
     };
 }
 
