@@ -135,9 +135,9 @@ macro_rules! behind {
     };
 }
 
-/// The waiters that `gone` may have kept out by its mode. It takes as many as can hold together with the first: one, a
-/// semaphore's permits, or any number of readers. It stops after the next exclusive entry. It also stops at the next of `gone`'s
-/// own mode, which keeps the rest out too.
+/// The waiters that `gone` may have kept out by its mode. The first one behind it sets how many: one if that is exclusive, a
+/// semaphore's permits, or any number of readers. None lies beyond the next entry that is exclusive or has `gone`'s own mode,
+/// since that keeps the rest out too.
 macro_rules! kept_out {
     () => {
         concat!(
