@@ -121,8 +121,9 @@ impl Runner {
         }
         // Both waits are too short for a timer. So have the runtime read its sockets, and poll this task again.
         if self.spin.is_under_way() || self.linger.is_waiting() {
-            // After a turn, a call may have to be written or a user woken. Otherwise any other thread goes first.
-            if !has_work {
+            // Other threads go first. But not just after a turn, when a call may have to be written or a user woken,
+            // unless the next batch is being held back anyway.
+            if !has_work || self.linger.is_waiting() {
                 std::thread::yield_now();
             }
             let _ = pin!(tokio::task::yield_now()).poll(context);
