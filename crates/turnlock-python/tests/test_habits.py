@@ -5,6 +5,7 @@ import contextlib
 import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -176,6 +177,77 @@ def test_a_suspended_generators_lock_is_not_its_threads(client, name, generator)
     suspended.close()
 
 
+def with_its_guard(lock, _local):
+    with lock as guard:
+        yield guard.token
+
+
+def with_an_acquired_guard(lock, _local):
+    guard = lock.acquire()
+    yield guard.token
+    guard.release()
+
+
+@pytest.mark.parametrize("generator", [with_its_guard, with_an_acquired_guard])
+def test_a_generator_that_has_ended_leaves_nothing_behind(client, name, generator):
+    local, lock = threading.Event(), client.lock(name)
+    is_left, steps = weakref.ref(local), generator(lock, local)
+    del local
+    gc.disable()
+    try:
+        assert len(list(steps)) == 1
+        until(lambda: is_left() is None)
+    finally:
+        gc.enable()
+
+
+@contextlib.contextmanager
+def if_free(lock):
+    try:
+        yield lock.acquire(blocking=False)
+    finally:
+        lock.release()
+
+
+def test_a_context_manager_that_was_refused_does_not_release_the_holder(client, name):
+    lock = client.lock(name)
+    theirs = in_another_thread(lock.acquire)
+    with pytest.raises(turnlock.Invalid, match="not acquired"), if_free(lock) as guard:
+        assert guard is False
+    assert theirs.is_held()
+    lock.acquire(blocking=False)
+
+    # As a streamed response does for its view.
+    def release_at_the_end():
+        yield
+        lock.release()
+
+    list(release_at_the_end())
+    assert not theirs.is_held()
+
+
+def test_a_context_manager_releases_its_own_permit(client, name):
+    permits = client.semaphore(name, 2)
+    theirs = in_another_thread(permits.acquire)
+    with if_free(permits) as ours:
+        assert ours.is_held()
+    assert (ours.is_held(), theirs.is_held()) == (False, True)
+    theirs.release()
+
+
+def test_a_pools_worker_does_not_own_what_it_acquires_for_a_context_manager(client, name):
+    lock = client.lock(name, reentrant=True)
+    first, second = if_free(lock), if_free(lock)
+    # As FastAPI runs a dependency.
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(first.__enter__).result()
+        assert pool.submit(second.__enter__).result() is False
+        with pytest.raises(turnlock.Invalid, match="not acquired"):
+            pool.submit(second.__exit__, None, None, None).result()
+    first.__exit__(None, None, None)
+    assert not lock.locked()
+
+
 def test_a_generator_enters_its_own_lock_again_in_any_thread(client, name):
     def twice(lock):
         with lock as outer:
@@ -237,6 +309,28 @@ async def test_the_same_habits_in_asyncio(url, name):
 
 
 @in_a_loop
+async def test_an_async_context_manager_releases_only_what_it_acquired(url, name):
+    @contextlib.asynccontextmanager
+    async def permit_if_free():
+        try:
+            yield await permits.acquire(blocking=False)
+        finally:
+            await permits.release()
+
+    async with turnlock.aio.Client(url) as client:
+        permits = client.semaphore(name, 2)
+        theirs = await asyncio.create_task(permits.acquire())
+        async with permit_if_free() as ours:
+            assert ours.is_held()
+        async with client.semaphore(name, 2):
+            with pytest.raises(turnlock.Invalid, match="not acquired"):
+                async with permit_if_free():
+                    pass
+        assert (ours.is_held(), theirs.is_held()) == (False, True)
+        await theirs.release()
+
+
+@in_a_loop
 async def test_a_blocking_lock_in_two_tasks_neither_lets_both_in_nor_hangs(client, name):
     async def work():
         with client.lock(name, reentrant=True):
@@ -244,3 +338,24 @@ async def test_a_blocking_lock_in_two_tasks_neither_lets_both_in_nor_hangs(clien
 
     first, second = await asyncio.gather(work(), work(), return_exceptions=True)
     assert first is None and "turnlock.aio" in str(second)
+
+
+def test_the_coroutines_of_another_event_loop_do_not_share_a_reentrant_lock(client, name):
+    lock = client.lock(name, reentrant=True, timeout=PATIENCE)
+
+    async def again():
+        with lock:
+            await asyncio.sleep(0)
+
+    async def work():
+        with lock:
+            await again()
+
+    # Stepped by hand, as trio and Twisted step theirs.
+    first, second = work(), work()
+    first.send(None)
+    with pytest.raises(turnlock.Invalid, match="another task"):
+        second.send(None)
+    with pytest.raises(StopIteration):
+        first.send(None)
+    assert not lock.locked()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from weakref import WeakSet, ref
 
@@ -144,13 +144,14 @@ def is_raised(error: Error, is_finished: bool) -> bool:
 
 class BaseLock(Described, Generic[GuardT]):
     _is_async: bool
-    _refused: WeakSet[_scopes.Scope] | None = None
-    """Those whose last `acquire` failed. Their `release` must not take another's guard."""
+    _refused: WeakSet[_scopes.Scope | CodeType] | None = None
+    """Those whose last `acquire` failed, and generator functions where any did. They release nobody else's guard."""
 
     def __init__(self, client: BaseClient[Any, Any, Any], plan: Plan, options: dict[str, object]) -> None:
         self._client, self._plan, self._options = client, plan, options
         self._blocks: list[GuardT] = []
-        self._acquired: dict[GuardT, None] = {}
+        self._acquired: dict[GuardT, FrameType | None] = {}
+        """With the generator that has called `acquire`, if one did, as in a context manager."""
         try:
             self._request: _native.Request | None = _native.Request(plan.kind, plan.names, plan.permits, options)
         except TypeError:  # A name is a template.
@@ -177,34 +178,40 @@ class BaseLock(Described, Generic[GuardT]):
             raise TypeError(f"blocking must be True or False, not {blocking!r}; give a time as timeout=")
         if not blocking and timeout is not None:
             raise Invalid("an acquire with blocking=False takes no timeout; give one of the two")
-        hold = Hold(self._plan, self._client._native, _scopes.beyond_wrappers(caller), self._is_async)
+        frame = _scopes.beyond_wrappers(caller)
+        if frame is not caller and not self._is_async:
+            frame = _scopes.frame_of_block(caller) or frame
+        hold = Hold(self._plan, self._client._native, frame, self._is_async)
         return hold, 0.0 if not blocking else None if timeout is None else check.seconds("timeout", timeout)
 
-    def _keep(self, guard: GuardT) -> GuardT:
-        guard._lock, self._acquired[guard] = ref(self), None
+    def _keep(self, guard: GuardT, caller: FrameType) -> GuardT:
+        guard._lock, self._acquired[guard] = ref(self), caller if caller.f_code.co_flags & _scopes.GENERATOR else None
         if self._refused is not None:
             self._refused.discard(guard._hold.runner)
         return guard
 
-    def _give_up(self, hold: Hold) -> None:
+    def _give_up(self, hold: Hold, caller: FrameType) -> None:
         hold.abandon()
         if self._refused is None:
             self._refused = WeakSet()
         self._refused.add(hold.runner)
+        if caller.f_code.co_flags & _scopes.GENERATOR:
+            self._refused.add(caller.f_code)
 
     def _runner(self, caller: FrameType) -> _scopes.Scope:
         return Hold(self._plan, self._client._native, _scopes.beyond_wrappers(caller), self._is_async).runner
 
     def _of_caller(self, caller: FrameType) -> list[GuardT]:
-        runner = self._runner(caller)
-        return [guard for guard in self._acquired.copy() if guard._hold.runner is runner]
+        runner, acquired = self._runner(caller), self._acquired.copy()
+        return [guard for guard, generator in acquired.items() if generator is caller or guard._hold.runner is runner]
 
     def _to_release(self, caller: FrameType) -> GuardT:
         """The caller's latest guard. One who has not asked for the lock may release it for its only holder."""
         if ours := self._of_caller(caller):
             return ours[-1]
-        guards = [*self._acquired.copy()]
-        if len({guard._hold.runner for guard in guards}) == 1 and self._runner(caller) not in (self._refused or ()):
+        guards, refused = [*self._acquired.copy()], self._refused or ()
+        has_asked = self._runner(caller) in refused or caller.f_code in refused
+        if len({guard._hold.runner for guard in guards}) == 1 and not has_asked:
             return guards[-1]
         raise Invalid(f"{self!r} was not acquired by this caller; release only after `acquire`, or release the guard")
 

@@ -97,7 +97,7 @@ class Guard(_base.BaseGuard, _Block):
             raise hold.stopped() from error
 
     def _release(self, is_finished: bool, succeeded: bool | None = None) -> None:
-        hold = self._hold
+        hold, scope = self._hold, self._hold.scope
         if (release := self._let_go(succeeded)) is None:
             if not hold.native.is_held():
                 raise hold.lost(work_finished=is_finished)
@@ -108,7 +108,7 @@ class Guard(_base.BaseGuard, _Block):
             hold.explained(error, is_finished)
             raise
         if "django.db" in sys.modules and is_finished and self._transaction is None:
-            _transactions.warn_of_early_release(hold)
+            _transactions.warn_of_early_release(hold, scope)
 
 
 class Lock(_base.BaseLock[Guard], _Block):
@@ -130,12 +130,13 @@ class Lock(_base.BaseLock[Guard], _Block):
         Without `blocking` it returns False if the lock is busy. `timeout` takes the place of the lock's own.
         Raises `Timeout`, or `Busy` if the timeout is zero, and `Unreachable` if it ran out while the server was silent.
         """
-        hold, seconds = self._begin_acquire(blocking, timeout, _scopes.caller())
+        caller = _scopes.caller()
+        hold, seconds = self._begin_acquire(blocking, timeout, caller)
         try:
             hold.grant(wait(self._ask(hold, seconds)))
-            return self._keep(Guard(hold, self._client._transaction))
+            return self._keep(Guard(hold, self._client._transaction), caller)
         except BaseException as error:
-            self._give_up(hold)
+            self._give_up(hold, caller)
             if blocking or not isinstance(error, Busy):
                 raise
             return False

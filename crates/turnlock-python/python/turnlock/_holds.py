@@ -70,8 +70,8 @@ class Hold:
     def __init__(self, plan: Plan, client: _native.Client, caller: FrameType | None, is_async: bool) -> None:
         """`caller` is the frame that wants the lock. Without one, the lock is nobody's."""
         self.plan, self.client, self.is_async = plan, client, is_async
-        # The hold is listed in `scope`, and `runner` may take it again. They differ for a blocking lock in an asyncio
-        # task, where a wait stops the whole thread.
+        # The hold is listed in `scope`, and `runner` may take it again. They differ for a blocking lock in a task,
+        # where a wait stops the whole thread.
         if caller is None:
             self.scope = self.runner = Scope()
         elif caller.f_code.co_flags & GENERATOR:
@@ -80,7 +80,11 @@ class Hold:
             self.scope = self.runner = _scopes.of_task() or Scope()
         else:
             self.scope = _scopes.of_thread()
-            self.runner = _scopes.of_task() or self.scope
+            task = _scopes.of_task()
+            # That search goes through the whole stack, and matters only to a lock that lets its holder in again.
+            if task is None and (plan.reentrant or plan.owner):
+                task = _scopes.of_other_task(caller)
+            self.runner = task or self.scope
 
     def caller_id(self) -> int:
         """Names the thread, task or greenlet that asks, by which `status` tells a deadlock from separate work."""
@@ -95,9 +99,10 @@ class Hold:
             caller = Hold(plan, self.client, sys._getframe(), self.is_async)
             scopes.append(caller.scope)
             runners.append(caller.runner)
-        frames = _scopes.stack(sys._getframe()) if _scopes.generators else []
+        # Without this frame, whose list would otherwise keep all the others alive until a collection.
+        frames = _scopes.stack(sys._getframe(1)) if _scopes.generators else []
         for frame in frames:
-            if frame.f_code.co_flags & GENERATOR and (scope := _scopes.generators.get(frame)) and scope not in scopes:
+            if (scope := _scopes.generators.get(id(frame))) and scope not in scopes:
                 scopes.append(scope)
                 if frame not in _scopes.around_loop(frames):
                     runners.append(scope)
@@ -109,7 +114,7 @@ class Hold:
             for scope in scopes:
                 nearby += [it for it in scope.holds.get(name, ()) if it.client is self.client and it not in nearby]
         if nearby and not frames:
-            frames = _scopes.stack(sys._getframe())
+            frames = _scopes.stack(sys._getframe(1))
         # A block whose frame is elsewhere was opened for somebody else, as by an exit stack that is passed on.
         nearby = [it for it in nearby if not it.frame or it.frame in frames or it.frame.f_code.co_flags & COROUTINE]
         ours = [it for it in nearby if it.runner in runners or (transaction and it.transaction is transaction)]
@@ -220,6 +225,9 @@ class Hold:
             if self.transaction is not None:
                 self.unlist_from(self.transaction.scope)
             self.names = ()
+        if self.runner.frame is not None:
+            # That frame often has the guard, and such a cycle would keep its other variables until a collection.
+            self.scope = self.runner = Scope()
         if (owner := self.plan.owner) is not None:
             with owner._mutex:
                 for key in [(_native.generation(), name) for name in self.plan.names]:

@@ -1,4 +1,4 @@
-"""Finds out whose a lock is: a thread's, a greenlet's, an asyncio task's or a generator's.
+"""Finds out whose a lock is: a thread's, a greenlet's, a task's or a generator's.
 
 A generator counts by itself, since the thread that began it does other work while it is suspended, and another thread
 may resume it.
@@ -35,14 +35,16 @@ class Scope:
 
     def __init__(self, frame: FrameType | None = None) -> None:
         self.frame = frame
-        """A generator's."""
+        """A generator's, or the outermost coroutine's of a task that is not asyncio's."""
         self.holds: dict[str, list[Hold]] = {}
         self.owner: _native.Owner | None = None
         """For its reentrant locks."""
 
 
 _threads = threading.local()
-generators: WeakValueDictionary[FrameType, Scope] = WeakValueDictionary()
+# Both are by the id of a frame. As a key, the frame would keep its guard alive, and so its own entry.
+generators: WeakValueDictionary[int, Scope] = WeakValueDictionary()
+_coroutines: WeakValueDictionary[int, Scope] = WeakValueDictionary()
 
 
 def of_thread() -> Scope:
@@ -68,7 +70,18 @@ def _is_beside_task() -> bool:
 
 
 def of_generator(frame: FrameType) -> Scope:
-    return generators.setdefault(frame, Scope(frame))
+    return generators.setdefault(id(frame), Scope(frame))
+
+
+def of_other_task(frame: FrameType) -> Scope | None:
+    """For event loops such as trio's and Twisted's, whose task is a chain of coroutines that await each other."""
+    outermost = None
+    for it in stack(frame):
+        if it.f_code.co_flags & _ASYNC:
+            outermost = it
+        elif outermost is not None and not it.f_code.co_flags & GENERATOR:
+            break
+    return None if outermost is None else _coroutines.setdefault(id(outermost), Scope(outermost))
 
 
 def _attached_to(runner: Any) -> Scope:

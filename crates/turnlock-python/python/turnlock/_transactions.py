@@ -109,11 +109,11 @@ def of_django() -> Transaction | None:
 _has_warned = False
 
 
-def warn_of_early_release(hold: Hold) -> None:
+def warn_of_early_release(hold: Hold, scope: Scope) -> None:
     global _has_warned
     name = min(hold.native.tokens)
     # A reentrant lock may still be held further out.
-    if not _has_warned and name not in hold.scope.holds and of_django() is not None:
+    if not _has_warned and name not in scope.holds and of_django() is not None:
         _has_warned = True
         message = (
             f"lock {name!r} was released inside a Django transaction, so the next holder will not see its writes; "

@@ -129,12 +129,13 @@ class Lock(_base.BaseLock[Guard]):
     async def acquire(self, blocking: bool, timeout: Seconds | None = None) -> Guard | Literal[False]: ...
     async def acquire(self, blocking: bool = True, timeout: Seconds | None = None) -> Guard | Literal[False]:
         """Waits for the lock; see `turnlock.Lock.acquire`."""
-        hold, seconds = self._begin_acquire(blocking, timeout, _scopes.caller())
+        caller = _scopes.caller()
+        hold, seconds = self._begin_acquire(blocking, timeout, caller)
         try:
             hold.grant(await wait(self._ask(hold, seconds)))
-            return self._keep(Guard(hold, self._client._transaction))
+            return self._keep(Guard(hold, self._client._transaction), caller)
         except BaseException as error:
-            self._give_up(hold)
+            self._give_up(hold, caller)
             if blocking or not isinstance(error, Busy):
                 raise
             return False
