@@ -139,13 +139,14 @@ async fn a_release_notifies_those_that_it_may_let_in_and_not_the_whole_queue() {
     const EXCLUSIVE: i8 = 0;
     const SHARED: i8 = -1;
     const PERMIT: i8 = 2;
-    // The holder, those behind it, and which of them are notified.
+    // The holder, those behind it, and which of them are notified. A semaphore's first waiter is, so that it sees whose
+    // leases it waits for.
     let cases: [(i8, &[i8], &[usize]); 9] = [
         (EXCLUSIVE, &[EXCLUSIVE, EXCLUSIVE], &[0]),
         (EXCLUSIVE, &[SHARED, SHARED], &[0, 1]),
         (EXCLUSIVE, &[SHARED, EXCLUSIVE, SHARED], &[0, 1]),
-        (EXCLUSIVE, &[PERMIT, PERMIT, PERMIT], &[0, 1]),
-        (SHARED, &[PERMIT, PERMIT, PERMIT], &[0, 1]),
+        (EXCLUSIVE, &[PERMIT, PERMIT, PERMIT, PERMIT], &[0, 1, 2]),
+        (SHARED, &[PERMIT, PERMIT, PERMIT, PERMIT], &[0, 1, 2]),
         (SHARED, &[SHARED, EXCLUSIVE], &[]),
         (SHARED, &[EXCLUSIVE, SHARED], &[0]),
         (PERMIT, &[SHARED], &[0]),

@@ -135,9 +135,9 @@ macro_rules! behind {
     };
 }
 
-/// The waiters that `gone` may have kept out by its mode. The first one behind it sets how many: one if that is exclusive, a
-/// semaphore's permits, or any number of readers. None lies beyond the next entry that is exclusive or has `gone`'s own mode,
-/// since that keeps the rest out too.
+/// The waiters that `gone` may have kept out by its mode. The first one behind it sets how many: one if that is exclusive, any
+/// number of readers, or a semaphore's permits and its first waiter, which is the one to notice when a holder expires. None lies
+/// beyond the next entry that is exclusive or has `gone`'s own mode, since that keeps the rest out too.
 macro_rules! kept_out {
     () => {
         concat!(
@@ -146,7 +146,8 @@ macro_rules! kept_out {
             " AND (sharing = 0 OR sharing <> gone.sharing) AND ticket <= coalesce((SELECT ticket ",
             behind!(),
             " AND sharing IN (0, gone.sharing) ORDER BY ticket LIMIT 1), 9223372036854775807) ORDER BY ticket \
-               LIMIT coalesce((SELECT CASE sharing WHEN -1 THEN 9223372036854775807 ELSE greatest(sharing, 1) END ",
+               LIMIT coalesce((SELECT CASE sharing WHEN -1 THEN 9223372036854775807 \
+                 ELSE least(greatest(sharing, 0), 4294967295) + 1 END ",
             behind!(),
             " ORDER BY ticket LIMIT 1), 0))"
         )
@@ -168,8 +169,7 @@ macro_rules! notifying {
 /// `notified`.
 ///
 /// First come those that were kept out. Then, once for each semaphore, come as many of the entries beyond its permits as the
-/// name has lost rows, and one more. That one is the first waiter now, and has to look, since it is the one to notice when a
-/// holder expires.
+/// name has lost rows, and one more. That one is its first waiter now.
 macro_rules! deleting {
     ($answer:literal, $condition:expr) => {
         concat!(
