@@ -167,6 +167,7 @@ impl Client {
         let list = async move {
             let mut names = client.handle.query(Op::Names { prefix }, Reply::names).await?;
             names.sort();
+            // While a name moves, two servers may have it.
             names.dedup();
             let reads = stream::iter(names).map(|name| client.read_status(name)).buffered(CONCURRENT_READS);
             let mut all: Vec<_> = reads.try_collect().await?;

@@ -21,11 +21,7 @@ impl Hub {
         match (self.backend.routes(), &op) {
             (Some(routes), Op::Names { .. }) => {
                 let replies = self.ask_all(&*routes, &op).await?;
-                let mut names: Vec<_> = replies.into_iter().filter_map(Reply::names).flatten().collect();
-                // While a name moves, two servers may have it.
-                names.sort();
-                names.dedup();
-                Ok(Reply::Names(names))
+                Ok(Reply::Names(replies.into_iter().filter_map(Reply::names).flatten().collect()))
             }
             (Some(routes), Op::Examine) => {
                 Ok(Reply::Findings(worst_findings(self.ask_all(&*routes, &op).await?)))

@@ -144,6 +144,25 @@ async fn a_try_for_any_name_is_not_busy_while_the_shard_of_one_recovers() {
     assert_eq!(error.kind(), ErrorKind::Unreachable, "{error}");
 }
 
+/// As just after a failover, the other nodes still name a primary that knows that it has no slots.
+#[tokio::test]
+async fn a_list_fails_rather_than_leave_a_shard_out() {
+    let cluster = Server::builder(Kind::Cluster).replicas(0).start();
+    let (mut names, primaries) = (name_on_each(&cluster), cluster.primaries());
+    let url = format!("redis://{}", primaries[0].addr());
+    let client = Client::builder(url).lease(LONG).connect_timeout(SHORT).connect().await.unwrap();
+    let _guard = client.lock_all(&names).await.unwrap();
+    names.sort();
+    assert_eq!(client.list("").await.unwrap().iter().map(|it| it.name()).collect::<Vec<_>>(), names);
+
+    let nodes = primaries[1].redis(&["CLUSTER", "NODES"]);
+    let own = nodes.lines().find(|line| line.contains("myself")).unwrap();
+    let (first, last) = own.rsplit_once(' ').unwrap().1.split_once('-').unwrap();
+    run(primaries[1], &["CLUSTER", "DELSLOTSRANGE", first, last]);
+    let error = client.list("").await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unreachable, "{error}");
+}
+
 /// Such as the command line's, which may never live until its first tidying.
 #[tokio::test]
 async fn a_client_that_only_connects_sweeps_the_shards() {

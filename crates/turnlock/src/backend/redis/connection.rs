@@ -201,10 +201,6 @@ impl RedisConnection {
     }
 
     async fn apply_without_script(&self, op: &Op) -> Result<Reply, Fault> {
-        // Otherwise a shard that is new would not be asked.
-        if self.place == Place::Shard && matches!(op, Op::Names { .. }) {
-            self.read_layout().await?;
-        }
         let reply = match op {
             Op::Names { prefix } => self.names(prefix).await.map(Reply::Names),
             Op::Examine => examine::findings(self).await.map(Reply::Findings),

@@ -65,6 +65,10 @@ impl RedisConnection {
                 }
             }
         }
+        // Its successor has the names, but was not among the shards to ask.
+        if self.place == Place::Shard && self.read_own_slots().await?.is_empty() {
+            return Err(Fault::Unreachable("it has lost its slots, as in a failover; wait a moment".into()));
+        }
         Ok(names.into_iter().collect())
     }
 

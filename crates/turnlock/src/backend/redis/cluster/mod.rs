@@ -76,7 +76,7 @@ fn trouble(server: &Server, cause: &str) -> Fault {
 }
 
 impl RedisConnection {
-    pub(super) async fn read_layout(&self) -> Result<(), Fault> {
+    async fn read_layout(&self) -> Result<(), Fault> {
         self.session.server.layout.read(&self.socket, &self.address).await.map_err(|fault| self.locate(fault))
     }
 

@@ -33,6 +33,10 @@ impl OwnSlots {
         slots
     }
 
+    pub(in crate::backend::redis) fn is_empty(&self) -> bool {
+        self.ranges.is_empty()
+    }
+
     pub(in crate::backend::redis) fn has(&self, slot: u16) -> bool {
         let range = self.ranges.get(self.ranges.partition_point(|range| *range.end() < slot));
         range.is_some_and(|range| range.contains(&slot))
