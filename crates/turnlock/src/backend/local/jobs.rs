@@ -68,12 +68,9 @@ pub(super) async fn write(
     let Some(record) = record else {
         // Listed while the entry is still there, so that no later holder's revision is among them.
         let files = list_below(&folder, None)?;
-        if !is_there()? {
-            return Ok(Reply::Evicted);
-        }
-        remove(&folder, files)?;
+        let reply = if is_there()? { remove(&folder, files).map(|()| Reply::Done)? } else { Reply::Evicted };
         jobs.remove_dir(&folder_name);
-        return Ok(Reply::Done);
+        return Ok(reply);
     };
 
     let draft = format!("{}.draft", uuid::Uuid::new_v4().simple());
@@ -82,6 +79,7 @@ pub(super) async fn write(
     sync(&folder, vec![file]).await?;
     if !is_there()? {
         folder.remove(&draft)?;
+        jobs.remove_dir(&folder_name);
         return Ok(Reply::Evicted);
     }
     if !folder.link(&draft, &next.to_string())? || newest(&folder)? != Some(next) {
@@ -115,4 +113,26 @@ fn remove(folder: &Dir, files: Vec<String>) -> Result<(), Fault> {
 async fn sync(folder: &Dir, files: Vec<File>) -> Result<(), Fault> {
     let synced = spawn_blocking(move || files.iter().try_for_each(File::sync_all)).await;
     synced.unwrap_or_else(|error| Err(error.into())).map_err(|error| folder.fault("", error))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::super::Local;
+    use super::super::access::Access;
+    use super::*;
+
+    #[tokio::test]
+    async fn a_first_write_by_a_holder_that_has_gone_leaves_no_folder() {
+        let outside = tempfile::tempdir().unwrap();
+        let path = outside.path().join("locks");
+        let local = Local { path, home: None, access: Access::Private, lease: Duration::MAX, creates: true };
+        let (store, name) = (Store::make(&local).unwrap(), Name::new("a").unwrap());
+        for record in [Some("{}"), None] {
+            let reply = write(&store, &name, 0, Some(&"gone".into()), None, record).await;
+            assert!(matches!(reply, Ok(Reply::Evicted)), "{reply:?}");
+            assert_eq!(std::fs::read_dir(local.path.join(JOBS)).unwrap().count(), 0);
+        }
+    }
 }
