@@ -47,7 +47,7 @@ use std::sync::Arc;
 pub(crate) use entry::{Content, EntryId, Own, Position, Stored};
 pub(crate) use events::{Event, Events};
 pub(crate) use figures::{Figures, Update};
-pub(crate) use local::close_in_child;
+pub(crate) use local::fork;
 pub(crate) use op::{Op, Reply, Sightings, Snapshot, StoredJob};
 pub(crate) use record::Record;
 pub(crate) use seam::*;

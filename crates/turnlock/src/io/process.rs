@@ -5,7 +5,7 @@
 //! | What | Where | From |
 //! | --- | --- | --- |
 //! | An exit hook, and the list of clients for it | here | the first connect or listener |
-//! | A fork hook that counts forks, and closes the local backend's locked files in the child | here | the first connect or listener |
+//! | Fork hooks that count forks, and close the local backend's locked files in the child | here | the first connect or listener |
 //! | Counters, and the list of listeners | `telemetry/counts.rs`, `telemetry/listeners.rs` | the first use |
 //! | A queue of events and metrics, with its thread | `telemetry/queue.rs` | the first report |
 //! | A `tracing` subscriber, in force only on the clients' threads | `telemetry/forward.rs` | when the program has one |
@@ -15,9 +15,10 @@ use std::sync::{Arc, Once, Weak, mpsc};
 use std::time::{Duration, Instant};
 
 use super::hub::Hub;
+use crate::backend::fork;
 use crate::per_process::{self, PerProcess};
 use crate::sync::Mutex;
-use crate::{backend, telemetry};
+use crate::telemetry;
 
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 const EXIT_POLL: Duration = Duration::from_micros(200);
@@ -26,11 +27,14 @@ static HUBS: PerProcess<Mutex<Vec<Weak<Hub>>>> = PerProcess::new();
 
 pub(crate) fn install_hooks() {
     static HOOKS: Once = Once::new();
-    // SAFETY: both hooks live as long as the program, and the one for the child only touches atomics and
-    // closes descriptors.
+    // SAFETY: the hooks live as long as the program, and those for a fork only touch atomics and close descriptors.
     HOOKS.call_once(|| unsafe {
         libc::atexit(drain_all);
-        libc::pthread_atfork(None, None, Some(after_fork));
+        libc::pthread_atfork(
+            Some(fork::before_fork),
+            Some(fork::after_fork_in_parent),
+            Some(after_fork_in_child),
+        );
     });
 }
 
@@ -40,9 +44,9 @@ pub(super) fn drain_at_exit(hub: &Arc<Hub>) {
     hubs.push(Arc::downgrade(hub));
 }
 
-extern "C" fn after_fork() {
+extern "C" fn after_fork_in_child() {
     per_process::note_fork();
-    backend::close_in_child();
+    fork::close_in_child();
 }
 
 /// Other threads run on after this, for as long as later exit hooks take. So a live guard keeps its lock, and

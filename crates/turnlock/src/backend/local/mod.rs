@@ -16,7 +16,7 @@ mod entry;
 mod examine;
 mod faults;
 mod file_system;
-mod fork;
+pub(crate) mod fork;
 mod jobs;
 mod layout;
 mod neighbours;
@@ -36,7 +36,6 @@ use async_trait::async_trait;
 
 use self::access::Access;
 use self::connection::LocalSession;
-pub(crate) use self::fork::close_in_child;
 use super::{Attempt, Backend, Connection, Fault, Limits, Session};
 use crate::config::Config;
 

@@ -58,7 +58,10 @@ impl Sessions {
         for _ in 0..ATTEMPTS {
             let id = SessionId::random();
             let name = id.to_string();
-            let file = Unshared::new(self.dir.create(&name, "")?.ok_or(Fault::Expired)?);
+            let Some(file) = Unshared::open(|| self.dir.create(&name, "")?.ok_or(Fault::Expired))? else {
+                self.dir.remove(&name)?;
+                continue;
+            };
             let fd = file.get().ok_or(Fault::Expired)?;
             // Until it is locked a sweep may take it for dead, but no entry names it yet.
             match flock(fd, FlockOperation::NonBlockingLockExclusive).and_then(|()| fstat(fd)) {
