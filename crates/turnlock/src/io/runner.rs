@@ -109,8 +109,10 @@ impl Runner {
 
     /// Takes one turn at most, so that sockets and users' wakers have theirs in between.
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        let last_heard = self.connections.values().map(OpenConnection::last_heard).max();
-        self.spin.pass_time(Instant::now().into_std(), last_heard.map(Instant::into_std));
+        if self.spin.is_under_way() {
+            let last_heard = self.connections.values().map(OpenConnection::last_heard).max();
+            self.spin.pass_time(Instant::now().into_std(), last_heard.map(Instant::into_std));
+        }
         let has_work = self.gather(context);
         if has_work {
             self.turn();
@@ -119,13 +121,13 @@ impl Runner {
                 context.waker().wake_by_ref();
             }
         }
+        let (is_spinning, is_lingering) = (self.spin.is_under_way(), self.linger.is_waiting());
+        // Other threads go first, unless a turn has just left a call to be written or a user to be woken.
+        if is_lingering || (is_spinning && !has_work) {
+            std::thread::yield_now();
+        }
         // Both waits are too short for a timer. So have the runtime read its sockets, and poll this task again.
-        if self.spin.is_under_way() || self.linger.is_waiting() {
-            // Other threads go first. But not just after a turn, when a call may have to be written or a user woken,
-            // unless the next batch is being held back anyway.
-            if !has_work || self.linger.is_waiting() {
-                std::thread::yield_now();
-            }
+        if is_lingering || is_spinning {
             let _ = pin!(tokio::task::yield_now()).poll(context);
         }
         if self.has_ended { Poll::Ready(()) } else { Poll::Pending }
