@@ -7,6 +7,12 @@ mod entry;
 )]
 mod events;
 mod figures;
+#[cfg(any(feature = "zookeeper", feature = "mysql", feature = "postgres", feature = "redis"))]
+#[cfg_attr(
+    not(any(feature = "zookeeper", feature = "redis")),
+    allow(dead_code, reason = "SQL words its own")
+)]
+mod findings;
 mod local;
 #[cfg(feature = "mysql")]
 pub(crate) mod mysql;

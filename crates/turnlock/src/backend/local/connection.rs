@@ -166,7 +166,6 @@ impl LocalConnection {
             }
             (Op::WriteJob { .. }, None) => Reply::Evicted,
             (Op::Examine, _) => Reply::Findings(examine(&self.session.local.path, store.is_some())),
-            (Op::ReadEpochs | Op::WriteEpoch(_), _) => Reply::Done,
             (Op::Publish(updates), _) => {
                 owner.map_or(Ok(()), |it| it.publish(updates)).map(|()| Reply::Done)?
             }

@@ -118,10 +118,7 @@ impl Sessions {
     pub(super) fn find_dead(&self) -> Result<Vec<DeadSession>, Fault> {
         let mut others = Vec::new();
         self.dir.list(|name| others.extend(SessionId::parse(name).filter(|&id| Some(id) != self.own)))?;
-        if others.len() > SAMPLE {
-            let start = SessionId::random();
-            others.sort_unstable_by_key(|&id| (id < start, id));
-        }
+        fastrand::shuffle(&mut others);
         let dead = others.into_iter().take(SAMPLE).filter_map(|id| match self.probe(id) {
             Ok(Probe::Dead(dead)) => Some(dead),
             _ => None,

@@ -22,8 +22,7 @@ impl Sweep {
         let dead = store.sessions.find_dead().ok().filter(|dead| !dead.is_empty())?;
         let mut unvisited = store.queues().ok()?;
         // Clients that end after one step must not all spend it on the same live queues.
-        let start = (uuid::Uuid::new_v4().as_fields().0 as usize).checked_rem(unvisited.len());
-        unvisited.rotate_left(start.unwrap_or(0));
+        fastrand::shuffle(&mut unvisited);
         Some(Self { dead, unvisited })
     }
 

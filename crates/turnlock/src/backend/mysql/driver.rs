@@ -27,7 +27,9 @@ pub(super) fn options(config: &Config) -> Result<Opts, Fault> {
         // Given these two, the driver does not spend a round trip asking for them.
         .max_allowed_packet(Some(16 << 20))
         .wait_timeout(Some(0));
-    Ok(tls::apply(options, config)?.into())
+    #[cfg(feature = "tls")]
+    let options = tls::apply(options, config)?;
+    Ok(options.into())
 }
 
 pub(super) struct Driver {
@@ -134,7 +136,9 @@ async fn log_in(options: &OptsBuilder, retries: usize) -> mysql_async::Result<Co
 }
 
 fn failure(error: mysql_async::Error) -> Failure {
-    tls::sort(error).into()
+    #[cfg(feature = "tls")]
+    let error = tls::sort(error);
+    error.into()
 }
 
 impl Drop for Driver {
@@ -195,16 +199,5 @@ mod tls {
             Error::Io(IoError::Tls(error)) => rejection(&error).unwrap_or_else(|| io::Error::other(error)),
             other => return other,
         }))
-    }
-}
-
-#[cfg(not(feature = "tls"))]
-mod tls {
-    pub(super) use std::convert::identity as sort;
-
-    use super::*;
-
-    pub(super) fn apply(options: OptsBuilder, config: &Config) -> Result<OptsBuilder, Fault> {
-        if config.tls { Err(Fault::needs_feature("tls")) } else { Ok(options) }
     }
 }

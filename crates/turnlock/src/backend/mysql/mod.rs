@@ -32,7 +32,8 @@ use self::driver::Driver;
 use self::epoch::Identity;
 use self::server::Variables;
 pub(crate) use self::tables::ddl;
-use super::sql::{self, Check, Dialect, EntryLocks, Failure, MissingTables};
+use super::findings::Checks;
+use super::sql::{self, Dialect, EntryLocks, Failure, MissingTables};
 use super::{Attempt, Backend, Fault, Limits, Room, Waking};
 use crate::config::Config;
 use crate::sync::Mutex;
@@ -132,7 +133,7 @@ impl Dialect for MySql {
         server::room(&mut self.driver, &self.shared).await
     }
 
-    async fn examine(&mut self) -> Result<Vec<(&'static str, Check)>, Failure> {
+    async fn examine(&mut self) -> Result<Checks, Failure> {
         server::examine(&mut self.driver, &self.shared).await
     }
 

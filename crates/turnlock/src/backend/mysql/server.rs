@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use super::driver::Driver;
 use super::{Shared, errors, tables};
 use crate::backend::Room;
-use crate::backend::sql::{Check, Class, Failure, Row, check_connections, is_on};
+use crate::backend::findings::{Check, Checks};
+use crate::backend::sql::{Class, Failure, Row, check_connections, is_on};
 
 /// `SHOW` passes over the variables that a server lacks.
 pub(super) const VARIABLES: &str = "\
@@ -78,10 +79,7 @@ pub(super) async fn room(driver: &mut Driver, shared: &Shared) -> Result<Room, F
 }
 
 /// None of these statements needs a right.
-pub(super) async fn examine(
-    driver: &mut Driver,
-    shared: &Shared,
-) -> Result<Vec<(&'static str, Check)>, Failure> {
+pub(super) async fn examine(driver: &mut Driver, shared: &Shared) -> Result<Checks, Failure> {
     let answers = driver.run(&[VARIABLES, STATUS, tables::SURVEY]).await?;
     let server = Variables::new(answers[0].rows.iter().chain(&answers[1].rows));
     let storage = match tables::Survey::new(&answers[2].rows)?.exists {

@@ -53,10 +53,6 @@ impl Opened {
 
 impl Login {
     pub(super) fn new(config: &Config) -> Result<Self, Fault> {
-        #[cfg(not(feature = "tls"))]
-        if config.tls && !config.plaintext_fallback {
-            return Err(Fault::needs_feature("tls"));
-        }
         let option = |name| config.own_options.get(name).map(String::as_str);
         let needs_channel_binding = match option("channel_binding") {
             None | Some("prefer" | "disable") => false,

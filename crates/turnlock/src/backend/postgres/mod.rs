@@ -34,7 +34,8 @@ use self::statements::Schema;
 use self::storage::Surveyed;
 pub(crate) use self::storage::ddl;
 use self::wire::Wire;
-use super::sql::{self, Check, Dialect, EntryLocks, Failure, MissingTables, Row};
+use super::findings::Checks;
+use super::sql::{self, Dialect, EntryLocks, Failure, MissingTables, Row};
 use super::{Attempt, Backend, Fault, Life, Limits, Renewal, Room, Waking};
 use crate::config::{Config, Verify};
 
@@ -157,7 +158,7 @@ impl Dialect for Postgres {
         server::room(self).await
     }
 
-    async fn examine(&mut self) -> Result<Vec<(&'static str, Check)>, Failure> {
+    async fn examine(&mut self) -> Result<Checks, Failure> {
         server::examine(self).await
     }
 

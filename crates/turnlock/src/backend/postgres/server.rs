@@ -6,7 +6,8 @@ use super::storage::{PUBLIC, Survey};
 use super::transaction::Transaction;
 use super::{Postgres, errors};
 use crate::backend::Room;
-use crate::backend::sql::{Check, Class, Failure, Row, check_connections};
+use crate::backend::findings::Checks;
+use crate::backend::sql::{Class, Failure, Row, check_connections};
 use crate::config::Verify;
 
 /// Needs no right. A logical subscriber is among the replicas, but nobody fails over to one.
@@ -77,7 +78,7 @@ pub(super) async fn room(connection: &mut Postgres) -> Result<Room, Failure> {
     Ok(Room::under([0, 2, 4].into_iter().filter_map(|column| row.parse(column).zip(row.parse(column + 1)))))
 }
 
-pub(super) async fn examine(connection: &mut Postgres) -> Result<Vec<(&'static str, Check)>, Failure> {
+pub(super) async fn examine(connection: &mut Postgres) -> Result<Checks, Failure> {
     let place = Survey::take(&mut connection.wire, &connection.shared).await?.place;
     let statements = vec![EXAMINE.into(), STRANGERS.replace("{schema}", &place.schema.name)];
     let answers = connection.transact(Transaction::lazy(statements)).await?;

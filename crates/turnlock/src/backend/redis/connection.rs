@@ -21,7 +21,7 @@ use super::survey::Survey;
 use super::{RedisSession, examine, fault, handshake, reply};
 use crate::backend::{
     CallFault, Connection, Events, Fault, Health, Op, Own, Renewed, Reply, Route, Snapshot, Update, Waking,
-    Watch, WatchFuture,
+    Watch, WatchFuture, findings,
 };
 use crate::sync::Mutex;
 
@@ -203,7 +203,7 @@ impl RedisConnection {
     async fn apply_without_script(&self, op: &Op) -> Result<Reply, Fault> {
         let reply = match op {
             Op::Names { prefix } => self.names(prefix).await.map(Reply::Names),
-            Op::Examine => examine::findings(self).await.map(Reply::Findings),
+            Op::Examine => examine::checks(self).await.map(findings::reply),
             Op::Publish(updates) => return self.publish(updates).await,
             Op::Tidy => return self.tidy().await,
             // A client tidies when it connects, but on a cluster this is all that its shards are asked then.

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -10,42 +9,20 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpStream, UnixStream, lookup_host};
 use tokio::time::Instant;
 
-use super::server::Address;
+use super::server::{Address, Server};
 use crate::backend::reply_size::ReplySize;
-#[cfg(feature = "tls")]
-use crate::backend::tls::Connector;
 use crate::backend::{Event, Events, Fault};
-use crate::config::{Config, Family};
+use crate::config::Family;
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-pub(super) struct Dialer {
-    socket: Option<PathBuf>,
-    family: Family,
-    #[cfg(feature = "tls")]
-    tls: Option<Connector>,
-}
-
-impl Dialer {
-    pub(super) fn new(config: &Config) -> Result<Self, Fault> {
-        #[cfg(not(feature = "tls"))]
-        if config.tls {
-            return Err(Fault::needs_feature("tls"));
-        }
-        Ok(Self {
-            socket: config.socket.clone(),
-            family: config.family,
-            #[cfg(feature = "tls")]
-            tls: Connector::new(config)?,
-        })
-    }
-
+impl Server {
     pub(super) async fn dial(&self, address: &Address, events: &Events) -> io::Result<Box<dyn Stream>> {
         let tcp = match address {
             Address::Socket => {
-                let path = self.socket.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
+                let path = self.config.socket.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
                 return Ok(Limited::boxed(UnixStream::connect(path).await?, events));
             }
             Address::Given(_, address) => self.connect([*address]).await?,
@@ -60,8 +37,9 @@ impl Dialer {
     }
 
     async fn connect(&self, addresses: impl IntoIterator<Item = SocketAddr>) -> io::Result<TcpStream> {
-        let is_wanted =
-            |address: &SocketAddr| self.family != if address.is_ipv4() { Family::V6 } else { Family::V4 };
+        let is_wanted = |address: &SocketAddr| {
+            self.config.family != if address.is_ipv4() { Family::V6 } else { Family::V4 }
+        };
         match &addresses.into_iter().filter(is_wanted).collect::<Vec<_>>()[..] {
             [] => Err(io::Error::other("its address is not of the URL's `family`; use family=0")),
             wanted => TcpStream::connect(wanted).await,

@@ -5,20 +5,18 @@ use redis::cmd;
 use super::connection::{Place, RedisConnection};
 use super::handshake;
 use super::survey::{Info, Survey};
-use crate::backend::{Fault, Finding, Verdict};
-use crate::config::{Config, Verify};
+use crate::backend::Fault;
+use crate::backend::findings::{Check, Checks, check_verification};
+use crate::config::Config;
 
-/// `Err` is a warning.
-type Outcome = Result<String, String>;
-
-pub(super) async fn findings(connection: &RedisConnection) -> Result<Vec<Finding>, Fault> {
+pub(super) async fn checks(connection: &RedisConnection) -> Result<Checks, Fault> {
     let ([hello], survey) =
         tokio::try_join!(connection.socket.send([cmd("HELLO")]), connection.take_survey(false))?;
     let [product, version] = ["server", "version"].map(|name| handshake::field(&hello, name).escape_debug());
     let (is_shard, shards) =
         (connection.place == Place::Shard, connection.session.server.layout.routes().len());
     let cluster = if is_shard { format!(", a cluster of {shards} shards") } else { String::new() };
-    let outcomes = [
+    let checks = [
         ("server", Ok(format!("{product} {version}{cluster}"))),
         ("tls", tls(&connection.session.server.config)),
         ("storage", Ok("one sorted set has the locks, and it is made when it is needed".into())),
@@ -27,28 +25,20 @@ pub(super) async fn findings(connection: &RedisConnection) -> Result<Vec<Finding
         ("replication", replication(&survey, connection)),
         ("connections", connections(&survey.info)),
     ];
-    let finding = |(name, outcome): (_, Outcome)| match (outcome, connection.address.host()) {
-        (Ok(detail), _) => Finding { name, verdict: Verdict::Ok, detail },
-        (Err(detail), Some(host)) if is_shard => {
-            Finding { name, verdict: Verdict::Warn, detail: format!("on {host}: {detail}") }
-        }
-        (Err(detail), _) => Finding { name, verdict: Verdict::Warn, detail },
-    };
-    Ok(outcomes.map(finding).into())
+    let shard = connection.address.host().filter(|_| is_shard);
+    let place = shard.map(|host| format!("on {host}: ")).unwrap_or_default();
+    Ok(checks.map(|(name, check)| (name, check.map_err(|warning| format!("{place}{warning}")))).into())
 }
 
-fn tls(config: &Config) -> Outcome {
+fn tls(config: &Config) -> Check {
     let is_local =
         |name: &str| name == "localhost" || name.parse().is_ok_and(|ip| std::net::IpAddr::is_loopback(&ip));
-    match (config.tls, config.verify) {
-        (true, Verify::Full) => Ok("on, and the server's authority and host name are checked".into()),
-        (true, Verify::Ca) => Ok("on, and the server's authority is checked, but not its host name".into()),
-        (true, Verify::None) => {
-            Err("on, but anybody could pose as the server; use verify=full, or verify=ca with a ca file"
-                .into())
-        }
-        _ if config.hosts.iter().all(|host| is_local(&host.name)) => Ok("off, on this machine".into()),
-        _ => Err("off, so the network can read the password and change the locks; use rediss://".into()),
+    if config.tls {
+        check_verification(config.verify)
+    } else if config.hosts.iter().all(|host| is_local(&host.name)) {
+        Ok("off, on this machine".into())
+    } else {
+        Err("off, so the network can read the password and change the locks; use rediss://".into())
     }
 }
 
@@ -65,7 +55,7 @@ fn number(info: &Info, field: &str) -> Result<u64, String> {
     info.number(field).ok_or_else(|| unknown(info, field))
 }
 
-fn durability(survey: &Survey) -> Outcome {
+fn durability(survey: &Survey) -> Check {
     let info = &survey.info;
     let has_failed = |status| info.get(status).is_some_and(|status| status != "ok");
     if has_failed("aof_last_write_status") || has_failed("rdb_last_bgsave_status") {
@@ -89,7 +79,7 @@ fn durability(survey: &Survey) -> Outcome {
     ))
 }
 
-fn eviction(info: &Info) -> Outcome {
+fn eviction(info: &Info) -> Check {
     if let Some(policy) = info.policy_for_all_keys() {
         return Err(format!(
             "maxmemory-policy is {policy}, which may evict locks and job records, and then stops grants for a lease; \
@@ -108,10 +98,7 @@ fn eviction(info: &Info) -> Outcome {
     }
 }
 
-fn replication(
-    survey: &Survey,
-    RedisConnection { replicas, place, session, .. }: &RedisConnection,
-) -> Outcome {
+fn replication(survey: &Survey, RedisConnection { replicas, place, session, .. }: &RedisConnection) -> Check {
     let (connected, required) = (number(&survey.info, "connected_slaves")? as usize, replicas.required());
     let all = connected.max(replicas.known());
     if connected < required {
@@ -136,7 +123,7 @@ fn replication(
     }
 }
 
-fn connections(info: &Info) -> Outcome {
+fn connections(info: &Info) -> Check {
     let (used, limit) = (number(info, "connected_clients")?, number(info, "maxclients")?);
     let usage = format!("{used} of {limit} in use, and each client takes one");
     if is_nearly_all(used, limit) {

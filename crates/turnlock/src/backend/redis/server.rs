@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use redis::{ProtocolVersion, RedisConnectionInfo};
 
 use super::cluster::Layout;
-use super::dial::Dialer;
 use super::keys::Keyspace;
 use crate::backend::Fault;
+#[cfg(feature = "tls")]
+use crate::backend::tls::Connector;
 use crate::config::{Config, Host, Secret};
 
 const DEFAULT_PREFIX: &str = "turnlock:";
@@ -60,7 +61,8 @@ pub(super) struct Server {
     /// server's new epoch raises its counter instead, but a cluster has one in each slot.
     least_ticket: AtomicU64,
     pub(super) keys: Keyspace,
-    pub(super) dialer: Dialer,
+    #[cfg(feature = "tls")]
+    pub(super) tls: Option<Connector>,
 }
 
 impl Server {
@@ -84,7 +86,8 @@ impl Server {
             warnings: Once::new(),
             least_ticket: AtomicU64::new(0),
             keys: Keyspace::new(config.own_options.get("prefix").map_or(DEFAULT_PREFIX, String::as_str))?,
-            dialer: Dialer::new(config)?,
+            #[cfg(feature = "tls")]
+            tls: Connector::new(config)?,
         })
     }
 

@@ -27,8 +27,7 @@ impl Socket {
         events: Events,
         on_push: impl Fn(PushInfo) + Send + Sync + 'static,
     ) -> Result<Self, Fault> {
-        let stream =
-            server.dialer.dial(address, &events).await.map_err(|error| fault::classify(&error.into()))?;
+        let stream = server.dial(address, &events).await.map_err(|error| fault::classify(&error.into()))?;
         let on_push = move |push| {
             on_push(push);
             Ok::<_, Infallible>(())

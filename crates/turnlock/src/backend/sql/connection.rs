@@ -5,8 +5,10 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::Mutex;
 
-use super::{Client, Dialect, EntryState, Failure, JobWrite, batch, epoch, findings, jobs, leases};
-use crate::backend::{Attempt, CallFault, Connection, Fault, Op, Own, Renewed, Reply, Room, Waking};
+use super::{Client, Dialect, EntryState, Failure, JobWrite, batch, epoch, jobs, leases};
+use crate::backend::{
+    Attempt, CallFault, Connection, Fault, Op, Own, Renewed, Reply, Room, Waking, findings,
+};
 
 pub(super) struct SqlConnection<D> {
     dialect: Mutex<D>,

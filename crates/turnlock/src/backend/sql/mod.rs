@@ -26,7 +26,6 @@ mod connection;
 mod entry_locks;
 mod epoch;
 mod failure;
-mod findings;
 mod jobs;
 mod leases;
 mod plan;
@@ -45,13 +44,13 @@ use self::connection::SqlConnection;
 pub(super) use self::entry_locks::EntryLocks;
 pub(super) use self::epoch::Epochs;
 pub(super) use self::failure::{Class, Failure};
-pub(super) use self::findings::{Check, check_connections};
 pub(super) use self::jobs::{JobWrite, JobWritten, Jobs};
 pub(super) use self::leases::{Deleted, Leases, OwnRow};
 pub(super) use self::plan::{Block, Break, EntryState, Plan, Read};
 pub(super) use self::queue::{Entry, Seen, split_key};
 pub(super) use self::rows::{Answer, Answers, Row, is_on};
 pub(super) use self::tables::MissingTables;
+use super::findings::{Check, Checks};
 use super::{Attempt, Backend, Connection, Fault, Limits, Renewal, Room, Session, Terms, Waking};
 use crate::config::Config;
 use crate::sync::Mutex;
@@ -79,10 +78,19 @@ pub(super) trait Dialect: Queues + Leases + Epochs + Jobs + Sized + 'static {
 
     async fn room(&mut self) -> Result<Room, Failure>;
 
-    async fn examine(&mut self) -> Result<Vec<(&'static str, Check)>, Failure>;
+    async fn examine(&mut self) -> Result<Checks, Failure>;
 
     /// Says goodbye, which spares the server's log a line about an aborted connection.
     async fn close(&mut self);
+}
+
+/// Warns, with `advice`, if few of the server's connections are left.
+pub(super) fn check_connections(used: u64, most: u64, advice: &str) -> Check {
+    if most.saturating_sub(used) < (most / 5).max(10) {
+        Err(format!("{used} of {most} are in use; {advice}"))
+    } else {
+        Ok(format!("{used} of {most} are in use"))
+    }
 }
 
 pub(super) fn backend<D: Dialect>(config: &Config, shared: D::Shared) -> Arc<dyn Backend> {

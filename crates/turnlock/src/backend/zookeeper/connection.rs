@@ -15,7 +15,7 @@ use super::socket::{Socket, Stream};
 use super::wire::Request;
 use super::{ZkSession, entries, login};
 use crate::backend::{
-    CallFault, Connection, Events, Fault, Op, Own, Renewed, Reply, Waking, Watch, WatchFuture,
+    CallFault, Connection, Events, Fault, Op, Own, Renewed, Reply, Waking, Watch, WatchFuture, findings,
 };
 use crate::name::Name;
 
@@ -135,7 +135,7 @@ impl ZkConnection {
             }
             Op::ReadEpochs | Op::WriteEpoch(_) => Ok(Reply::Done),
             Op::Publish(updates) => self.publish(updates).await.map(|()| Reply::Done),
-            Op::Examine => self.examine().await.map(Reply::Findings),
+            Op::Examine => self.examine().await.map(findings::reply),
             Op::ReadJob { name, part } => self.read_job(name, *part).await,
             Op::WriteJob { name, part, holder, revision, record } => {
                 self.write_job(name, *part, holder.as_ref(), *revision, record.as_deref()).await

@@ -7,14 +7,11 @@ use humantime::format_duration;
 use super::connection::ZkConnection;
 use super::socket::Socket;
 use super::wire::{Handshake, Request};
-use crate::backend::{Events, Fault, Finding, Verdict};
-use crate::config::Verify;
-
-/// A warning, or else what is so.
-type Judgement = Result<String, String>;
+use crate::backend::findings::{Check, Checks, check_verification};
+use crate::backend::{Events, Fault};
 
 impl ZkConnection {
-    pub(super) async fn examine(&self) -> Result<Vec<Finding>, Fault> {
+    pub(super) async fn examine(&self) -> Result<Checks, Fault> {
         let status = |word| self.server.status(word);
         let (srvr, conf, cons, least_lease, has_chroot) = tokio::join!(
             status("srvr"),
@@ -33,18 +30,13 @@ impl ZkConnection {
         let (srvr, conf) = (srvr.unwrap_or_default(), conf.unwrap_or_default());
         let version =
             field(&srvr, "Zookeeper version: ").and_then(|version| version.split(['-', ',']).next());
-        let judgements = [
+        Ok(vec![
             ("server", version.map(|version| format!("ZooKeeper {version}")).ok_or_else(|| hidden("srvr"))),
-            ("tls", self.judge_tls()),
+            ("tls", self.check_tls()),
             ("storage", storage),
-            ("replication", judge_timing(self.session.lease(), least_lease?, &srvr, &conf)),
-            ("connections", self.judge_connections(&conf, cons)),
-        ];
-        let findings = judgements.map(|(name, judgement)| match judgement {
-            Ok(detail) => Finding { name, verdict: Verdict::Ok, detail },
-            Err(detail) => Finding { name, verdict: Verdict::Warn, detail },
-        });
-        Ok(findings.into())
+            ("replication", check_timing(self.session.lease(), least_lease?, &srvr, &conf)),
+            ("connections", self.check_connections(&conf, cons)),
+        ])
     }
 
     /// A server grants its `minSessionTimeout` to a session that asks for less.
@@ -59,23 +51,19 @@ impl ZkConnection {
         Ok(Duration::from_millis(granted.lease_ms as u64))
     }
 
-    fn judge_tls(&self) -> Judgement {
+    fn check_tls(&self) -> Check {
         let config = &self.session.settings.config;
-        match (config.tls, config.verify) {
-            (true, Verify::Full) => Ok("on, and the host name is verified".into()),
-            (true, Verify::Ca) => Ok("on, and the authority is verified".into()),
-            (true, Verify::None) => {
-                Err("on, but anybody can pose as the server; give ca, and drop verify=none".into())
-            }
-            (false, _) if config.password.is_some() && !self.server.address.ip().is_loopback() => {
-                Err("off, so the login can be read on the network; use zks://".into())
-            }
-            (false, _) => Ok("off".into()),
+        if config.tls {
+            check_verification(config.verify)
+        } else if config.password.is_some() && !self.server.address.ip().is_loopback() {
+            Err("off, so the login can be read on the network; use zks://".into())
+        } else {
+            Ok("off".into())
         }
     }
 
     /// The limit is for each address of a client. A server lists ours with the id of our session.
-    fn judge_connections(&self, conf: &str, cons: Option<String>) -> Judgement {
+    fn check_connections(&self, conf: &str, cons: Option<String>) -> Check {
         let limit: usize = number(conf, "maxClientCnxns=").ok_or_else(|| hidden("conf"))?;
         if limit == 0 {
             return Ok("not limited".into());
@@ -96,7 +84,7 @@ impl ZkConnection {
     }
 }
 
-fn judge_timing(lease: Duration, least_lease: Duration, srvr: &str, conf: &str) -> Judgement {
+fn check_timing(lease: Duration, least_lease: Duration, srvr: &str, conf: &str) -> Check {
     // The least lease is two ticks, unless it is configured.
     let tick = number(conf, "tickTime=").map_or(least_lease / 2, |ms: u32| Duration::from_millis(ms.into()));
     if lease < tick * 3 {

@@ -53,16 +53,6 @@ pub(super) fn backend(config: &Config) -> Result<Arc<dyn Backend>, Fault> {
     Ok(Arc::new(ZooKeeper::new(config)?))
 }
 
-#[cfg(feature = "tls")]
-fn tls(config: &Config) -> Result<Option<Tls>, Fault> {
-    Tls::new(config)
-}
-
-#[cfg(not(feature = "tls"))]
-fn tls(config: &Config) -> Result<Option<Tls>, Fault> {
-    if config.tls { Err(Fault::needs_feature("tls")) } else { Ok(None) }
-}
-
 pub(crate) struct ZooKeeper {
     settings: Arc<Settings>,
     cut_lease_warning: Once,
@@ -92,7 +82,11 @@ impl ZooKeeper {
         login::account(config)?;
         let layout = Layout::new(&config.path)?;
         let acl = if config.password.is_some() { Acl::Creator } else { Acl::Anyone };
-        let settings = Arc::new(Settings { config: config.clone(), layout, acl, tls: tls(config)? });
+        #[cfg(feature = "tls")]
+        let tls = Tls::new(config)?;
+        #[cfg(not(feature = "tls"))]
+        let tls = None;
+        let settings = Arc::new(Settings { config: config.clone(), layout, acl, tls });
         Ok(Self { settings, cut_lease_warning: Once::new() })
     }
 
