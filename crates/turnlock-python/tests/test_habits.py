@@ -202,20 +202,51 @@ def test_a_generator_that_has_ended_leaves_nothing_behind(client, name, generato
 
 
 @contextlib.contextmanager
-def if_free(lock):
+def directly(lock):
     try:
         yield lock.acquire(blocking=False)
     finally:
         lock.release()
 
 
-def test_a_context_manager_that_was_refused_does_not_release_the_holder(client, name):
+@contextlib.contextmanager
+def through_helpers(lock):
+    def call(method, *args):
+        return method(*args)
+
+    try:
+        yield call(lock.acquire, False)
+    finally:
+        call(lock.release)
+
+
+class IfFree:
+    def __init__(self, lock):
+        self.lock = lock
+
+    def __enter__(self):
+        return self.lock.acquire(blocking=False)
+
+    def __exit__(self, *_):
+        self.lock.release()
+
+
+@contextlib.contextmanager
+def through_a_class(lock):
+    with IfFree(lock) as guard:
+        yield guard
+
+
+in_each_wrapper = pytest.mark.parametrize("if_free", [directly, through_helpers, through_a_class])
+
+
+@in_each_wrapper
+def test_a_context_manager_that_was_refused_does_not_release_the_holder(client, name, if_free):
     lock = client.lock(name)
     theirs = in_another_thread(lock.acquire)
     with pytest.raises(turnlock.Invalid, match="not acquired"), if_free(lock) as guard:
         assert guard is False
     assert theirs.is_held()
-    lock.acquire(blocking=False)
 
     # As a streamed response does for its view.
     def release_at_the_end():
@@ -226,7 +257,8 @@ def test_a_context_manager_that_was_refused_does_not_release_the_holder(client, 
     assert not theirs.is_held()
 
 
-def test_a_context_manager_releases_its_own_permit(client, name):
+@in_each_wrapper
+def test_a_context_manager_releases_its_own_permit(client, name, if_free):
     permits = client.semaphore(name, 2)
     theirs = in_another_thread(permits.acquire)
     with if_free(permits) as ours:
@@ -235,17 +267,42 @@ def test_a_context_manager_releases_its_own_permit(client, name):
     theirs.release()
 
 
-def test_a_pools_worker_does_not_own_what_it_acquires_for_a_context_manager(client, name):
+@in_each_wrapper
+def test_a_pools_worker_does_not_own_what_it_acquires_for_a_context_manager(client, name, if_free):
     lock = client.lock(name, reentrant=True)
     first, second = if_free(lock), if_free(lock)
     # As FastAPI runs a dependency.
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(first.__enter__).result()
         assert pool.submit(second.__enter__).result() is False
-        with pytest.raises(turnlock.Invalid, match="not acquired"):
-            pool.submit(second.__exit__, None, None, None).result()
+    with pytest.raises(turnlock.Invalid, match="not acquired"):
+        second.__exit__(None, None, None)
     first.__exit__(None, None, None)
     assert not lock.locked()
+
+
+class Forwarding(IfFree):
+    def __enter__(self):
+        return self.lock.__enter__()
+
+    def __exit__(self, *error):
+        self.lock.__exit__(*error)
+
+
+@contextlib.contextmanager
+def forwarded(lock):
+    with Forwarding(lock) as guard:
+        yield guard
+
+
+@pytest.mark.parametrize("wrapper", [directly, through_helpers, through_a_class, forwarded])
+def test_a_context_manager_that_moves_between_workers_releases_its_own_permit(client, name, wrapper):
+    permits = client.semaphore(name, 2)
+    blocks = [wrapper(permits), wrapper(permits)]
+    guards = [in_another_thread(it.__enter__) for it in blocks]
+    for block, expected in zip(blocks, [[False, True], [False, False]]):
+        in_another_thread(block.__exit__, None, None, None)
+        assert [it.is_held() for it in guards] == expected
 
 
 def test_a_generator_enters_its_own_lock_again_in_any_thread(client, name):
@@ -309,7 +366,10 @@ async def test_the_same_habits_in_asyncio(url, name):
 
 
 @in_a_loop
-async def test_an_async_context_manager_releases_only_what_it_acquired(url, name):
+async def test_a_task_releases_only_what_it_acquired_in_a_context_manager_or_under_wait_for(url, name):
+    async def acquire():
+        return await permits.acquire()
+
     @contextlib.asynccontextmanager
     async def permit_if_free():
         try:
@@ -319,13 +379,19 @@ async def test_an_async_context_manager_releases_only_what_it_acquired(url, name
 
     async with turnlock.aio.Client(url) as client:
         permits = client.semaphore(name, 2)
-        theirs = await asyncio.create_task(permits.acquire())
+        theirs = await asyncio.create_task(acquire())
         async with permit_if_free() as ours:
             assert ours.is_held()
         async with client.semaphore(name, 2):
             with pytest.raises(turnlock.Invalid, match="not acquired"):
                 async with permit_if_free():
                     pass
+        assert (ours.is_held(), theirs.is_held()) == (False, True)
+
+        # Before Python 3.12, another task does the waiting.
+        ours = await asyncio.wait_for(permits.acquire(), PATIENCE)
+        assert permits.owned()
+        await permits.release()
         assert (ours.is_held(), theirs.is_held()) == (False, True)
         await theirs.release()
 
@@ -340,22 +406,36 @@ async def test_a_blocking_lock_in_two_tasks_neither_lets_both_in_nor_hangs(clien
     assert first is None and "turnlock.aio" in str(second)
 
 
-def test_the_coroutines_of_another_event_loop_do_not_share_a_reentrant_lock(client, name):
-    lock = client.lock(name, reentrant=True, timeout=PATIENCE)
+def test_the_tasks_of_trio_neither_share_a_lock_nor_release_each_others(script):
+    # In a process of its own, since importing trio changes how a lock finds its task.
+    program = script("""
+        import trio
+        client = turnlock.connect(url)
+        lock, reentrant = client.lock(name), client.lock(name + "/2", reentrant=True, timeout=20)
 
-    async def again():
-        with lock:
-            await asyncio.sleep(0)
+        async def again():
+            with reentrant:
+                await trio.sleep(0)
 
-    async def work():
-        with lock:
+        async def sibling():
+            assert not lock.acquire(blocking=False)
+            for step in (lock.release, reentrant.acquire):
+                try:
+                    step()
+                except turnlock.Invalid as error:
+                    print(error)
+
+        async def main():
+            guard = lock.acquire()
+            reentrant.acquire()
             await again()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(sibling)
+            assert guard.is_held()
+            reentrant.release()
+            lock.release()
 
-    # Stepped by hand, as trio and Twisted step theirs.
-    first, second = work(), work()
-    first.send(None)
-    with pytest.raises(turnlock.Invalid, match="another task"):
-        second.send(None)
-    with pytest.raises(StopIteration):
-        first.send(None)
-    assert not lock.locked()
+        trio.run(main)
+    """)
+    released, entered = program.finish()[0].splitlines()
+    assert "not acquired" in released and "another task" in entered

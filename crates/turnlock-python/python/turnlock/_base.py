@@ -145,13 +145,13 @@ def is_raised(error: Error, is_finished: bool) -> bool:
 class BaseLock(Described, Generic[GuardT]):
     _is_async: bool
     _refused: WeakSet[_scopes.Scope | CodeType] | None = None
-    """Those whose last `acquire` failed, and generator functions where any did. They release nobody else's guard."""
+    """Those whose last `acquire` failed, and functions that stand in for them. They release nobody else's guard."""
 
     def __init__(self, client: BaseClient[Any, Any, Any], plan: Plan, options: dict[str, object]) -> None:
         self._client, self._plan, self._options = client, plan, options
         self._blocks: list[GuardT] = []
-        self._acquired: dict[GuardT, FrameType | None] = {}
-        """With the generator that has called `acquire`, if one did, as in a context manager."""
+        self._acquired: dict[GuardT, _scopes.Scope | None] = {}
+        """With the task that has asked, if another awaited the answer for it, as under `wait_for`."""
         try:
             self._request: _native.Request | None = _native.Request(plan.kind, plan.names, plan.permits, options)
         except TypeError:  # A name is a template.
@@ -178,40 +178,46 @@ class BaseLock(Described, Generic[GuardT]):
             raise TypeError(f"blocking must be True or False, not {blocking!r}; give a time as timeout=")
         if not blocking and timeout is not None:
             raise Invalid("an acquire with blocking=False takes no timeout; give one of the two")
-        frame = _scopes.beyond_wrappers(caller)
-        if frame is not caller and not self._is_async:
-            frame = _scopes.frame_of_block(caller) or frame
+        frame = _scopes.beyond_wrappers(caller) if self._is_async else _scopes.frame_of_acquire(caller)
         hold = Hold(self._plan, self._client._native, frame, self._is_async)
         return hold, 0.0 if not blocking else None if timeout is None else check.seconds("timeout", timeout)
 
-    def _keep(self, guard: GuardT, caller: FrameType) -> GuardT:
-        guard._lock, self._acquired[guard] = ref(self), caller if caller.f_code.co_flags & _scopes.GENERATOR else None
+    def _keep(self, guard: GuardT, asker: _scopes.Scope | None = None) -> GuardT:
+        guard._lock, self._acquired[guard] = ref(self), asker
         if self._refused is not None:
-            self._refused.discard(guard._hold.runner)
+            self._refused.discard(asker or guard._hold.runner)
         return guard
 
-    def _give_up(self, hold: Hold, caller: FrameType) -> None:
+    def _give_up(self, hold: Hold, caller: FrameType, asker: _scopes.Scope | None = None) -> None:
+        runner = asker or hold.runner
         hold.abandon()
         if self._refused is None:
             self._refused = WeakSet()
-        self._refused.add(hold.runner)
-        if caller.f_code.co_flags & _scopes.GENERATOR:
-            self._refused.add(caller.f_code)
-
-    def _runner(self, caller: FrameType) -> _scopes.Scope:
-        return Hold(self._plan, self._client._native, _scopes.beyond_wrappers(caller), self._is_async).runner
+        self._refused.add(runner)
+        # A scope that has a frame lasts only while it holds something, so the frame's function stands in for it.
+        frames = _scopes.stack_of_task(caller)
+        self._refused.update(it.f_code for it in frames if it.f_code.co_flags & _scopes.GENERATOR or it is runner.frame)
 
     def _of_caller(self, caller: FrameType) -> list[GuardT]:
-        runner, acquired = self._runner(caller), self._acquired.copy()
-        return [guard for guard, generator in acquired.items() if generator is caller or guard._hold.runner is runner]
+        acquired = self._acquired.copy()
+        for scope in _scopes.of_caller(_scopes.stack_of_task(caller)):
+            if ours := [guard for guard, asker in acquired.items() if scope in (guard._hold.runner, asker)]:
+                return ours
+        return []
+
+    def _was_refused(self, caller: FrameType) -> bool:
+        refused = self._refused or ()
+        # A generator that never asked may be stepped by any worker of a pool, whatever that has been through.
+        if not caller.f_code.co_flags & _scopes.GENERATOR and (_scopes.of_task() or _scopes.of_thread()) in refused:
+            return True
+        return any(it.f_code in refused for it in _scopes.stack_of_task(caller))
 
     def _to_release(self, caller: FrameType) -> GuardT:
         """The caller's latest guard. One who has not asked for the lock may release it for its only holder."""
         if ours := self._of_caller(caller):
             return ours[-1]
-        guards, refused = [*self._acquired.copy()], self._refused or ()
-        has_asked = self._runner(caller) in refused or caller.f_code in refused
-        if len({guard._hold.runner for guard in guards}) == 1 and not has_asked:
+        guards = [*self._acquired.copy()]
+        if len({guard._hold.runner for guard in guards}) == 1 and not self._was_refused(caller):
             return guards[-1]
         raise Invalid(f"{self!r} was not acquired by this caller; release only after `acquire`, or release the guard")
 
@@ -224,8 +230,8 @@ class BaseLock(Described, Generic[GuardT]):
         blocks, frame = self._blocks[::-1], beyond_contextlib(caller)
         ours = [it for it in blocks if it._opener is frame]
         if not ours and len(blocks) != 1:
-            runner = self._runner(caller)
-            ours = [it for it in blocks if it._hold.runner is runner]
+            scopes = _scopes.of_caller(_scopes.stack_of_task(caller))
+            ours = [it for scope in scopes for it in blocks if it._hold.runner is scope]
             if not ours:
                 raise Invalid(f"{self!r} was not entered by this thread or task; use `acquire`, and release its guard")
         return (ours or blocks)[0]

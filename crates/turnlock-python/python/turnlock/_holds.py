@@ -80,11 +80,7 @@ class Hold:
             self.scope = self.runner = _scopes.of_task() or Scope()
         else:
             self.scope = _scopes.of_thread()
-            task = _scopes.of_task()
-            # That search goes through the whole stack, and matters only to a lock that lets its holder in again.
-            if task is None and (plan.reentrant or plan.owner):
-                task = _scopes.of_other_task(caller)
-            self.runner = task or self.scope
+            self.runner = _scopes.of_task() or self.scope
 
     def caller_id(self) -> int:
         """Names the thread, task or greenlet that asks, by which `status` tells a deadlock from separate work."""
@@ -161,7 +157,13 @@ class Hold:
 
     def _refuse_deadlock(self, others: list[Hold], ours: list[Hold]) -> None:
         plan = self.plan
-        others = [it for it in others if (it.is_block or it.transaction or it.is_orphan) and it.native.is_held()]
+
+        def stays(hold: Hold) -> bool:
+            """Any other may have been handed to a thread that will release it."""
+            is_other_tasks = hold.plan.reentrant and hold not in ours
+            return bool(hold.is_block or hold.transaction or hold.is_orphan or is_other_tasks) and hold.native.is_held()
+
+        others = [it for it in others if stays(it)]
 
         def is_blocked(name: str) -> bool:
             held = [it.plan for it in others if name in it.names]

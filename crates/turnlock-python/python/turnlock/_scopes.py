@@ -58,6 +58,11 @@ def of_task() -> Scope | None:
     if "asyncio" in sys.modules and (loop := sys.modules["asyncio"]._get_running_loop()) is not None:
         task = sys.modules["asyncio"].current_task(loop)
         return None if task is None or _is_beside_task() else _attached_to(task)
+    # In these event loops a task is known by its outermost coroutine. Finding that takes too long to do for everybody.
+    if "trio" in sys.modules or "twisted" in sys.modules or "curio" in sys.modules:
+        outermost = stack_of_task(sys._getframe())[-1]
+        if outermost.f_code.co_flags & _ASYNC:
+            return _coroutines.setdefault(id(outermost), Scope(outermost))
     return None
 
 
@@ -73,15 +78,9 @@ def of_generator(frame: FrameType) -> Scope:
     return generators.setdefault(id(frame), Scope(frame))
 
 
-def of_other_task(frame: FrameType) -> Scope | None:
-    """For event loops such as trio's and Twisted's, whose task is a chain of coroutines that await each other."""
-    outermost = None
-    for it in stack(frame):
-        if it.f_code.co_flags & _ASYNC:
-            outermost = it
-        elif outermost is not None and not it.f_code.co_flags & GENERATOR:
-            break
-    return None if outermost is None else _coroutines.setdefault(id(outermost), Scope(outermost))
+def of_caller(frames: list[FrameType]) -> list[Scope]:
+    """Those on whose behalf the `frames` of one task run: generators from the inside out, and then the task or thread."""
+    return [*(scope for it in frames if (scope := generators.get(id(it)))), of_task() or of_thread()]
 
 
 def _attached_to(runner: Any) -> Scope:
@@ -105,6 +104,17 @@ def stack(frame: FrameType | None) -> list[FrameType]:
         frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+def stack_of_task(frame: FrameType) -> list[FrameType]:
+    """The stack up to the outermost of the coroutines that await each other. With no coroutine, all of it."""
+    frames, end = stack(frame), None
+    for index, it in enumerate(frames, 1):
+        if it.f_code.co_flags & _ASYNC:
+            end = index
+        elif end is not None and not it.f_code.co_flags & GENERATOR:
+            break
+    return frames[:end]
 
 
 def around_loop(frames: list[FrameType]) -> list[FrameType]:
@@ -140,3 +150,11 @@ def frame_of_block(caller: FrameType) -> FrameType | None:
     # A pool's worker was told to call `__enter__`, as FastAPI's are. It goes on with other work.
     frames = stack(caller)
     return next((it for it in frames[: frames.index(frame)] if it.f_code.co_flags & GENERATOR), None)
+
+
+def frame_of_acquire(caller: FrameType) -> FrameType:
+    """The frame that a blocking `acquire` is for. In a context manager, even through helpers, that is its block's."""
+    generator = next((it for it in stack_of_task(caller) if it.f_code.co_flags & GENERATOR), caller)
+    start = caller if beyond_wrappers(generator) is generator else generator
+    frame = beyond_wrappers(start)
+    return frame if frame is start else frame_of_block(start) or frame
