@@ -8,7 +8,7 @@ import { type History, toHistory } from './history.js';
 import { Job } from './job.js';
 import { Link } from './link.js';
 import type { Level, LockEvent, Metric } from './monitor.js';
-import { newCaller } from './nesting.js';
+import { newCaller, refuseInside } from './nesting.js';
 import type { BreakOptions, CallOptions, ConnectOptions, ForgetOptions, JobOptions } from './options.js';
 import type { ListenOptions, LockOptions, Names } from './options.js';
 import { BREAK, CONNECT, FORGET, LISTEN, LOCK, readNames, readOptions, refuseExtra, text, time, token } from './options.js';
@@ -98,7 +98,9 @@ export class Client implements AsyncDisposable {
   async forget(name: string, options?: ForgetOptions): Promise<boolean> {
     const { fields, signal } = readOptions(FORGET, options);
     const request = { op: 'forget', name: text('the name', name), ...fields };
-    return this.#link.session().ask(request, signal, (reply: { forgotten: boolean }) => reply.forgotten);
+    const session = this.#link.session();
+    refuseInside(session.origin, name);
+    return session.ask(request, signal, (reply: { forgotten: boolean }) => reply.forgotten);
   }
 
   /** Who holds and awaits a lock. */

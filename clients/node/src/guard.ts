@@ -1,5 +1,7 @@
 // A lock that has been granted.
 
+import { once } from 'node:events';
+
 import { InvalidError, type Loss, LostError, type TurnlockError, warn } from './errors.js';
 import { enter } from './nesting.js';
 import type { Granted, Request } from './protocol.js';
@@ -19,7 +21,9 @@ export class Guard implements AsyncDisposable {
   readonly #isShared: boolean;
   readonly #caller: unknown;
   #loss: Loss | undefined;
-  #released: Promise<void> | undefined;
+  /** Both are dropped once they settle: a promise keeps the guards of the block that made it, and those keep theirs. */
+  #releasing: Promise<void> | undefined;
+  #watching: Promise<LostError | undefined> | undefined;
   #isReleased = false;
   #isDetached = false;
   /** Made on demand, since a signal costs more than all the rest of a guard. */
@@ -84,15 +88,8 @@ export class Guard implements AsyncDisposable {
   }
 
   /** Waits for the loss, or yields nothing after a release. Meanwhile it keeps the process alive. */
-  async lost(): Promise<LostError | undefined> {
-    if (this.isHeld()) {
-      this.#session.keepAlive();
-      await new Promise((resolve) => {
-        this.signal.addEventListener('abort', resolve);
-      });
-      this.#session.letExit();
-    }
-    return this.#loss && new LostError(this.#loss, this.name);
+  lost(): Promise<LostError | undefined> {
+    return this.isHeld() ? (this.#watching ??= this.#watch()) : Promise.resolve(this.#lostError());
   }
 
   /**
@@ -116,6 +113,11 @@ export class Guard implements AsyncDisposable {
   get [Symbol.asyncDispose](): () => Promise<void> {
     if (#session in this && !this.#isDetached) enter(this);
     return () => this.release();
+  }
+
+  /** @internal A callback that was written for node-redlock takes its guard for a signal. */
+  get aborted(): boolean {
+    return !this.isHeld();
   }
 
   /** @internal */
@@ -157,12 +159,12 @@ export class Guard implements AsyncDisposable {
 
   /** @internal */
   end(ending?: Ending): Promise<void> {
-    if (this.#isReleased) return Promise.allSettled([this.#released]).then(() => undefined);
+    if (this.#isReleased) return Promise.allSettled([this.#releasing]).then(() => undefined);
     this.#isReleased = true;
     this.#session.holders.delete(this.id);
     // What still runs under the signal is told before the lock goes.
     this.#abortIfOver();
-    return (this.#released = this.#sendRelease(ending));
+    return (this.#releasing = this.#sendRelease(ending));
   }
 
   async #sendRelease(ending: Ending | undefined): Promise<void> {
@@ -177,12 +179,26 @@ export class Guard implements AsyncDisposable {
       // With no answer from `serve`, only our own clock can say that the work ended in time.
       else if (!wasSure) this.#loss ??= this.#session.loss;
     }
+    this.#releasing = undefined;
     if (this.#loss) throw new LostError(this.#loss, this.name, ending);
     // The job's end is not on record, so it may run again.
     if (failure && succeeded) throw failure;
     if (failure && failure.kind !== 'closed') {
       warn(failure.lock ? failure.message : `${this.#subject()} may stay taken until its lease ends: ${failure.message}`);
     }
+  }
+
+  async #watch(): Promise<LostError | undefined> {
+    this.#session.keepAlive();
+    const { signal } = this;
+    if (!signal.aborted) await once(signal, 'abort');
+    this.#session.letExit();
+    this.#watching = undefined;
+    return this.#lostError();
+  }
+
+  #lostError(): LostError | undefined {
+    return this.#loss && new LostError(this.#loss, this.name);
   }
 
   #isOver(): boolean {

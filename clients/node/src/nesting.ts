@@ -74,6 +74,12 @@ export function askNested<T extends Guard | undefined>(
   return parent.isExact ? ask(nested) : ask(nested).catch(mentionDetach);
 }
 
+/** For a call that takes a lock for a moment, and cannot re-enter it. */
+export function refuseInside(origin: Session['origin'], name: string): void {
+  const block = enclosing().find(({ guard }) => guard.session.origin.url === origin.url && guard.tokens.has(name));
+  if (block) throw refusal(block, 'the calling code holds it, and would wait for itself; call this after the block');
+}
+
 function waitsForAllHolders(request: Request): boolean {
   return request.timeout_ms === undefined && !['try', 'shared', 'permits', 'any'].some((field) => request[field]);
 }

@@ -1,6 +1,7 @@
 // Runs a block's callback to its real end, and refuses work that would go on after the release.
 
 import { ChildProcess } from 'node:child_process';
+import { ClientRequest, OutgoingMessage } from 'node:http';
 import { Readable, Writable } from 'node:stream';
 import { types } from 'node:util';
 
@@ -131,6 +132,9 @@ function describeUnfinished(value: unknown): string | undefined {
   if (typeof value === 'function') return 'a function';
   if (!isObject(value)) return undefined;
   if (value instanceof Writable && !value.writableFinished && !value.destroyed) return 'an open stream';
+  if (value instanceof ClientRequest) return value.destroyed ? undefined : 'an HTTP call';
+  // Only a pipe shows work on a response. Its methods return it, and middleware may put its end off.
+  if (value instanceof OutgoingMessage) return value.listenerCount('unpipe') > 0 ? 'an open stream' : undefined;
   if (value instanceof Readable) return value.readable ? 'an open stream' : undefined;
   if (Symbol.asyncIterator in value) return 'an async iterator';
   // Node exports no class for what `setTimeout` and `setImmediate` return.

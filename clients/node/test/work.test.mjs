@@ -2,7 +2,8 @@
 
 import assert from 'node:assert/strict';
 import { spawn } from 'node:child_process';
-import { once } from 'node:events';
+import { getEventListeners, once } from 'node:events';
+import { createServer, request } from 'node:http';
 import { Readable, Writable } from 'node:stream';
 import { describe, it } from 'node:test';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -11,7 +12,12 @@ import { runInNewContext } from 'node:vm';
 
 import { Client, connect, InvalidError, LostError } from 'turnlock';
 
-import { block, GRACE, isFree, LOCAL, onEachBackend, open, serveOf, unique } from './support.mjs';
+import { block, eventually, GRACE, isFree, LOCAL, onEachBackend, open, serveOf, unique } from './support.mjs';
+
+function collectGarbage() {
+  setFlagsFromString('--expose-gc');
+  runInNewContext('gc')();
+}
 
 const setUp = async (t, url) => [await open(t, url), await open(t, url), unique()];
 
@@ -60,6 +66,23 @@ describe('deferred work', { concurrency: true }, () => {
     assert.equal((await client.history(name)).sinceSuccess, null);
   });
 
+  it('is refused if it is an HTTP call or a response that is still being piped', async (t) => {
+    const [client, , name] = await setUp(t);
+    const server = createServer().listen(0, '127.0.0.1');
+    t.after(() => server.close().closeAllConnections());
+    await once(server, 'listening');
+    const [call, arrived] = [request({ host: '127.0.0.1', port: server.address().port }), once(server, 'request')];
+    const answered = once(call, 'response');
+    await assert.rejects(client.job(name).run(() => call.end()), InvalidError);
+
+    const [[, response], body] = [await arrived, new Readable({ read() {} })];
+    await client.withLock(name, () => response.setHeader('a', 'b'));
+    await assert.rejects(client.withLock(name, () => body.pipe(response)), InvalidError);
+    body.push(null);
+    await Promise.all([once(response, 'close'), once(call, 'close'), answered.then(([answer]) => answer.resume())]);
+    for (const finished of [response, call]) await client.withLock(name, () => finished);
+  });
+
   it('is aborted when the block ends, before the lock goes', async (t) => {
     const [client, , name] = await setUp(t);
     const order = [];
@@ -81,6 +104,20 @@ describe('a loss', { concurrency: true }, () => {
     const error = await (await open(t)).withLock(unique(), { maxHold: 2000 }, work).catch((thrown) => thrown);
     assert.ok(error instanceof LostError);
     assert.deepEqual([error.reason, error.workFinished, error.cause.name], ['max_hold', false, 'AbortError']);
+  });
+
+  it("is seen by a callback that takes its guard for node-redlock's signal", async (t) => {
+    const seen = [];
+    const work = async (signal) => seen.push(signal.aborted, await signal.lost().then(() => signal.aborted));
+    await assert.rejects((await open(t)).withLock(unique(), { maxHold: 2000 }, work), LostError);
+    assert.deepEqual(seen, [false, true]);
+  });
+
+  it('may be raced against every step of the work, at the cost of one listener', async (t) => {
+    await (await open(t)).withLock(unique(), async ({ lost, signal }) => {
+      for (let step = 0; step < 5; step++) await Promise.race([lost(), step]);
+      assert.equal(getEventListeners(signal, 'abort').length, 1);
+    });
   });
 
   it('is no success of a job whose work obeys it and returns', async (t) => {
@@ -119,6 +156,7 @@ describe('nesting', { concurrency: true }, () => {
       await assert.rejects(client.lock(name), { kind: 'invalid', message: /would wait for itself/ });
       await assert.rejects(client.lock([`${name}/other`, name]), InvalidError);
       await assert.rejects(client.job(name).run(assert.ifError), InvalidError);
+      await assert.rejects(client.forget(name, { timeout: 1000 }), InvalidError);
       await assert.rejects(other.lock(name), { kind: 'invalid', message: /another client/ });
       assert.equal(await client.tryLock(name), null);
       assert.equal(await client.withLock(name, { reentrant: true }, (inner) => inner.token), outer.token);
@@ -170,10 +208,25 @@ describe('nesting', { concurrency: true }, () => {
 it('a guard that nothing refers to stays held', async (t) => {
   const [client, other, name] = await setUp(t);
   await client.lock(name);
-  setFlagsFromString('--expose-gc');
-  runInNewContext('gc')();
+  collectGarbage();
   await sleep(GRACE);
   assert.equal(await isFree(other, name), false);
+});
+
+it('work that schedules its own next run keeps no earlier guard alive', async (t) => {
+  const [client, name, guards] = [await open(t), unique(), []];
+  let last;
+  const run = () =>
+    client.withLock(name, (guard) => {
+      void guard.lost();
+      if (guards.push(new WeakRef(guard)) < 10) setTimeout(run);
+      else last = guard;
+    });
+  await run();
+  await eventually('the last release', async () => last && (await isFree(client, name)));
+  await sleep(0);
+  collectGarbage();
+  assert.deepEqual([guards[1].deref(), last.name], [undefined, name]);
 });
 
 it("a value that is missing or misspelt, or another lock's habit, is an error and takes no lock", async (t) => {
