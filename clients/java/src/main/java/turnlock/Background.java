@@ -65,7 +65,10 @@ final class Background {
      * failure in the thread that caused it.
      */
     static <T> CompletableFuture<T> relay(CompletableFuture<T> source) {
-        CompletableFuture<T> relayed = new CompletableFuture<>();
+        return relay(source, new CompletableFuture<>());
+    }
+
+    static <T> CompletableFuture<T> relay(CompletableFuture<T> source, CompletableFuture<T> relayed) {
         source.whenComplete((value, error) -> POOL.execute(() -> {
             if (error == null) {
                 relayed.complete(value);

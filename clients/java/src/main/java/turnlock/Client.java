@@ -155,12 +155,21 @@ public final class Client implements AutoCloseable {
 
     /** Takes a job's lock, and deletes its whole record. Returns false if there was none. */
     public boolean forget(String name) throws InterruptedException {
-        return ask(Json.request("forget").with("name", name)).flag("forgotten");
+        return ask(forgetting(name)).flag("forgotten");
     }
 
     /** The same for one key of {@link Job#once}. */
     public boolean forget(String name, String key) throws InterruptedException {
-        return ask(Json.request("forget").with("name", name).with("once", key)).flag("forgotten");
+        return ask(forgetting(name).with("once", key)).flag("forgotten");
+    }
+
+    private Json forgetting(String name) {
+        Json request = Json.request("forget").with("name", name);
+        if (!ThreadLocks.holding(this, List.of(name)).isEmpty()) {
+            throw new TurnlockException.Invalid(
+                    "lock \"" + name + "\": this thread holds it, and would wait for itself; forget after the run", name);
+        }
+        return request;
     }
 
     /** Who holds and awaits a lock. */

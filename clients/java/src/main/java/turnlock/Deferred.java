@@ -49,7 +49,7 @@ final class Deferred {
 
     private Deferred() {}
 
-    /** Ends once every future in {@code value} has. Fails with {@link TurnlockException.Invalid} if a part is lazy. */
+    /** Ends once every future in {@code value} has. Fails with {@link TurnlockException.Invalid} for any other work. */
     static CompletableFuture<Ending> end(Object value, Guard guard) {
         return end(value, guard, DEEPEST);
     }
@@ -64,9 +64,9 @@ final class Deferred {
                     error == null ? end(inner, guard, depth - 1) : CompletableFuture.completedFuture(Ending.FAILED))
                     .thenCompose(Function.identity());
         }
-        if (IS_LAZY.get(value.getClass())) {
+        if (IS_LAZY.get(value.getClass()) || (value instanceof Process process && process.isAlive())) {
             return CompletableFuture.failedFuture(new TurnlockException.Invalid("the work returned a "
-                    + value.getClass().getName() + ", which would run after the release: use it up in the work", guard.name()));
+                    + value.getClass().getName() + ", which would run after the release: see it to its end in the work", guard.name()));
         }
         return parts(value).map(part -> end(part, guard, depth - 1)).filter(end -> end != NOTHING)
                 .reduce((one, other) -> one.thenCombine(other, (first, second) -> first == Ending.FAILED ? first : second))

@@ -1,9 +1,15 @@
 package turnlock;
 
 import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.CompletionStage;
 import java.util.concurrent.ExecutionException;
+import java.util.concurrent.Executor;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.TimeoutException;
+import java.util.function.BiConsumer;
+import java.util.function.BiFunction;
+import java.util.function.Consumer;
+import java.util.function.Function;
 
 /**
  * The future of a guard, or a stage that follows from it. Giving up on either cancels the first, since a grant that reaches
@@ -16,7 +22,7 @@ final class PendingGuard<T> extends CompletableFuture<T> {
         first = this;
     }
 
-    private PendingGuard(CompletableFuture<?> first) {
+    PendingGuard(CompletableFuture<?> first) {
         this.first = first;
     }
 
@@ -82,5 +88,59 @@ final class PendingGuard<T> extends CompletableFuture<T> {
         }
         Thread.currentThread().interrupt();
         return super.get();
+    }
+
+    // A stage that ends early skips a callback that still waits in its pool, and that may be the one to close the guard. So
+    // the caller gets a copy to end.
+
+    @Override
+    public <U> CompletableFuture<U> thenApplyAsync(Function<? super T, ? extends U> callback) {
+        return thenApplyAsync(callback, defaultExecutor());
+    }
+
+    @Override
+    public <U> CompletableFuture<U> thenApplyAsync(Function<? super T, ? extends U> callback, Executor pool) {
+        return super.<U>thenApplyAsync(callback, pool).copy();
+    }
+
+    @Override
+    public CompletableFuture<Void> thenAcceptAsync(Consumer<? super T> callback) {
+        return thenAcceptAsync(callback, defaultExecutor());
+    }
+
+    @Override
+    public CompletableFuture<Void> thenAcceptAsync(Consumer<? super T> callback, Executor pool) {
+        return super.thenAcceptAsync(callback, pool).copy();
+    }
+
+    @Override
+    public <U> CompletableFuture<U> thenComposeAsync(Function<? super T, ? extends CompletionStage<U>> callback) {
+        return thenComposeAsync(callback, defaultExecutor());
+    }
+
+    @Override
+    public <U> CompletableFuture<U> thenComposeAsync(
+            Function<? super T, ? extends CompletionStage<U>> callback, Executor pool) {
+        return super.<U>thenComposeAsync(callback, pool).copy();
+    }
+
+    @Override
+    public <U> CompletableFuture<U> handleAsync(BiFunction<? super T, Throwable, ? extends U> callback) {
+        return handleAsync(callback, defaultExecutor());
+    }
+
+    @Override
+    public <U> CompletableFuture<U> handleAsync(BiFunction<? super T, Throwable, ? extends U> callback, Executor pool) {
+        return super.<U>handleAsync(callback, pool).copy();
+    }
+
+    @Override
+    public CompletableFuture<T> whenCompleteAsync(BiConsumer<? super T, ? super Throwable> callback) {
+        return whenCompleteAsync(callback, defaultExecutor());
+    }
+
+    @Override
+    public CompletableFuture<T> whenCompleteAsync(BiConsumer<? super T, ? super Throwable> callback, Executor pool) {
+        return super.whenCompleteAsync(callback, pool).copy();
     }
 }

@@ -41,7 +41,7 @@ final class Protected {
     }
 
     /**
-     * Runs {@code work} once {@code granted} has a guard. Ending the result early withdraws the request, but work that
+     * Runs {@code work} once {@code granted} has a guard. Giving up on the result withdraws the request, but work that
      * has begun keeps its lock to its end.
      */
     static <T, R> CompletableFuture<R> callAsync(
@@ -49,11 +49,10 @@ final class Protected {
             Function<Guard, ? extends CompletionStage<T>> work,
             Function<T, R> ifRun,
             R ifSkipped) {
-        CompletableFuture<R> result = Background.relay(granted.thenComposeAsync(
+        CompletableFuture<R> result = granted.thenComposeAsync(
                 guard -> guard == null ? CompletableFuture.completedFuture(ifSkipped) : cover(guard, work).thenApply(ifRun),
-                Background.POOL));
-        result.whenComplete((value, error) -> granted.cancel(false));
-        return result;
+                Background.POOL);
+        return Background.relay(result, new PendingGuard<>(granted));
     }
 
     private static <T> CompletableFuture<T> cover(Guard guard, Function<Guard, ? extends CompletionStage<T>> work) {

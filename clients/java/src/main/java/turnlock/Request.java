@@ -100,7 +100,7 @@ public final class Request {
     /**
      * Runs {@code work} in this thread under the lock. If it returns futures, also inside a collection or another future,
      * the lock is kept and the call waits until they are done. A loss interrupts an executor's task, but nothing can stop a
-     * {@link CompletableFuture}'s. A stream, an iterator, a publisher or a callback is refused.
+     * {@link CompletableFuture}'s. A stream, an iterator, a publisher, a callback or a running process is refused.
      *
      * @throws TurnlockException.Lost if the lock was lost, which interrupts the work. What the work threw is suppressed.
      */

@@ -1,5 +1,7 @@
 package turnlock;
 
+import java.util.HashSet;
+import java.util.Set;
 import org.springframework.transaction.support.TransactionSynchronization;
 import org.springframework.transaction.support.TransactionSynchronizationManager;
 import turnlock.Guard.Ending;
@@ -33,7 +35,16 @@ final class Transactions {
     }
 
     /** Only this class uses Spring's, so it is never loaded without them. It has every method that Spring 4 asks for. */
-    private record Release(Guard guard, Ending ending) implements TransactionSynchronization {
+    private static final class Release implements TransactionSynchronization {
+        private final Guard guard;
+        private final Set<Object> laterSavepoints = new HashSet<>();
+        private Ending ending;
+
+        Release(Guard guard, Ending ending) {
+            this.guard = guard;
+            this.ending = ending;
+        }
+
         static boolean isOpen() {
             return TransactionSynchronizationManager.isSynchronizationActive()
                     && TransactionSynchronizationManager.isActualTransactionActive()
@@ -42,6 +53,17 @@ final class Transactions {
 
         void register() {
             TransactionSynchronizationManager.registerSynchronization(this);
+        }
+
+        /** Spring calls this and the next from 6.2 on. */
+        public void savepoint(Object savepoint) {
+            laterSavepoints.add(savepoint);
+        }
+
+        public void savepointRollback(Object savepoint) {
+            if (!laterSavepoints.contains(savepoint)) {
+                ending = Ending.FAILED;
+            }
         }
 
         @Override

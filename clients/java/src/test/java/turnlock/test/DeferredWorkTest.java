@@ -118,7 +118,14 @@ class DeferredWorkTest extends Fixture {
         assertThrows(TurnlockException.Invalid.class, () -> client.lock(name).call(guard -> (Runnable) guard::check));
         assertFails(TurnlockException.Invalid.class,
                 client.lock(name).callAsync(guard -> CompletableFuture.completedFuture(Stream.empty())));
-        assertTrue(client.job(name).once("key").call(guard -> "done").ran());
+        Process running = new ProcessBuilder("cat").start();
+        try {
+            assertThrows(TurnlockException.Invalid.class, () -> client.job(name).once("key").call(guard -> running));
+        } finally {
+            running.destroy();
+        }
+        running.waitFor();
+        assertTrue(client.job(name).once("key").call(guard -> running).ran());
     }
 
     @Test

@@ -106,6 +106,11 @@ class ThreadsTest extends Fixture {
         cancelled.cancel(true);
         awaitWaiters(rival, 0);
 
+        CompletableFuture<Long> call = request.callAsync(guard -> CompletableFuture.completedFuture(guard.token()));
+        awaitWaiters(rival, 1);
+        assertFails(TimeoutException.class, call.thenApply(String::valueOf).orTimeout(1, TimeUnit.MILLISECONDS));
+        awaitWaiters(rival, 0);
+
         CompletableFuture<Guard> timed = request.acquireAsync();
         awaitWaiters(rival, 1);
         assertFails(TimeoutException.class, timed.orTimeout(1, TimeUnit.MILLISECONDS));
@@ -120,6 +125,24 @@ class ThreadsTest extends Fixture {
         awaitWaiters(rival, 1);
         assertThrows(TimeoutException.class, () -> awaited.get(1, TimeUnit.MILLISECONDS));
         awaitWaiters(rival, 0);
+    }
+
+    @Test
+    void aCallbackStillGetsItsGuardIfItsStageTimesOutInABusyPool() throws Exception {
+        Client client = connect(Site.LOCAL);
+        CompletableFuture<Runnable> queued = new CompletableFuture<>();
+        CompletableFuture<Void> stage = client.lock(name).acquireAsync().thenAcceptAsync(Guard::close, queued::complete);
+        Runnable callback = queued.get();
+        assertFails(TimeoutException.class, stage.orTimeout(1, TimeUnit.MILLISECONDS));
+        callback.run();
+        assertFree(client);
+    }
+
+    @Test
+    void forgettingAJobInsideItsOwnRunFailsAtOnce() throws Exception {
+        Client client = connect(Site.LOCAL);
+        Future<?> run = inThread(() -> client.job(name).once("february").call(guard -> client.forget(name, "january")));
+        assertFails(TurnlockException.Invalid.class, run);
     }
 
     @Test

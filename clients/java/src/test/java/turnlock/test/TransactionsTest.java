@@ -5,6 +5,7 @@ import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
+import java.lang.reflect.Method;
 import java.time.Duration;
 import java.util.ArrayList;
 import java.util.List;
@@ -17,6 +18,7 @@ import org.springframework.transaction.TransactionStatus;
 import org.springframework.transaction.support.AbstractPlatformTransactionManager;
 import org.springframework.transaction.support.DefaultTransactionDefinition;
 import org.springframework.transaction.support.DefaultTransactionStatus;
+import org.springframework.transaction.support.TransactionSynchronizationManager;
 import turnlock.Client;
 import turnlock.Guard;
 import turnlock.Job;
@@ -116,6 +118,29 @@ class TransactionsTest extends Fixture {
         TransactionStatus second = begin();
         assertTrue(job.call(Guard::token).ran());
         manager.commit(second);
+        assertFalse(job.call(Guard::token).ran());
+    }
+
+    /** Makes a call that Spring makes from 6.2 on. The tests have an older one. */
+    private static void announce(String event, Object savepoint) throws ReflectiveOperationException {
+        for (Object synchronization : TransactionSynchronizationManager.getSynchronizations()) {
+            Method method = synchronization.getClass().getMethod(event, Object.class);
+            method.setAccessible(true);
+            method.invoke(synchronization, savepoint);
+        }
+    }
+
+    @Test
+    void aJobFailsWithARollbackToAnEarlierSavepointButNotToALaterOne() throws Exception {
+        Job job = client.job(name).once("key");
+        for (String savepoint : List.of("earlier", "later")) {
+            TransactionStatus transaction = begin();
+            announce("savepoint", "earlier");
+            assertTrue(job.call(Guard::token).ran());
+            announce("savepoint", "later");
+            announce("savepointRollback", savepoint);
+            manager.commit(transaction);
+        }
         assertFalse(job.call(Guard::token).ran());
     }
 
