@@ -29,8 +29,10 @@ pub(crate) extern "C" fn before_fork() {
     FORKS_BEGUN.fetch_add(1, Ordering::SeqCst);
 }
 
+/// musl runs this without [`before_fork`] if the hooks are installed in the middle of a fork.
 pub(crate) extern "C" fn after_fork_in_parent() {
-    FORKS_ENDED.fetch_add(1, Ordering::SeqCst);
+    let one_more = |ended| (ended < FORKS_BEGUN.load(Ordering::SeqCst)).then_some(ended + 1);
+    let _ = FORKS_ENDED.fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more);
 }
 
 /// For the fork hook, so it does only what a signal handler may do.
@@ -90,6 +92,8 @@ mod tests {
         assert!(!is_kept(&[before_fork]));
         assert!(!is_kept(&[]));
         assert!(!is_kept(&[after_fork_in_parent]));
+        // As on musl, for a fork that began before there were hooks.
+        after_fork_in_parent();
         // Another test's thread may fork too.
         testbed::eventually("a file that is kept", || is_kept(&[]));
     }
