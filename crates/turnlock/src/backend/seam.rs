@@ -178,7 +178,8 @@ pub(crate) type WatchFuture = BoxFuture<'static, Result<Option<News>, Fault>>;
 /// How a waiter learns that its turn may have come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Waking {
-    /// The server tells it. After a lost connection, every waiter reads its queue.
+    /// The server tells it. After a lost connection, every waiter reads its queue. It still polls now and then, if its
+    /// view is good only for a time.
     Push,
     /// An [`Op::Poll`] can block, for a multiple of `step`, until its one blocker is removed. It ends promptly
     /// only if that removal goes over the connection that made the add, so the scheduler sees to that.

@@ -42,6 +42,12 @@ pub(super) fn poll_pause(age: Duration, blockers: usize, lease: Duration) -> Dur
     QUICKEST_POLL * (1 << multiple.max(1).ilog2())
 }
 
+/// A push comes when it is a waiter's turn, but not whenever its blockers change. Where nobody announces an expiry, it must
+/// see the new blockers well before their leases can end.
+pub(super) fn poll_pause_beside_pushes(lease: Duration) -> Duration {
+    lease / 6
+}
+
 /// A server refuses a blocking poll if dozens wait ahead. The pause is short beside the time that those need, so that a
 /// later try succeeds before the waiter's own turn comes.
 pub(super) fn pause_after_refused_block(age: Duration, lease: Duration) -> Duration {

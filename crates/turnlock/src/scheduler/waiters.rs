@@ -1,4 +1,4 @@
-//! Who waits for what, and when a waiter that gets no push should poll.
+//! Who waits for what, and when a waiter should poll.
 //!
 //! Holders are always the first entries of a queue. So a waiter that our own earlier waiters would keep out
 //! cannot be next, and needs no poll until they have gone. That keeps a hand-off cheap in a long queue.
@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::timing::{pause_after_refused_block, poll_pause};
+use super::timing::{pause_after_refused_block, poll_pause, poll_pause_beside_pushes};
 use crate::backend::{Op, Own, Position, Waking};
 use crate::engine::{Depth, EntryNumber, Key, Time, rule};
 use crate::mode::Mode;
@@ -121,8 +121,11 @@ impl Waiters {
         {
             self.want_to_block.insert(number);
         }
-        let next_poll = (waking != Waking::Push).then(|| {
-            let pause = poll_pause(now.since(wait.since), wait.blockers.len(), self.lease);
+        let pause = match waking {
+            Waking::Push => stale_at.map(|_| poll_pause_beside_pushes(self.lease)),
+            _ => Some(poll_pause(now.since(wait.since), wait.blockers.len(), self.lease)),
+        };
+        let next_poll = pause.map(|pause| {
             let into_pause = now.since(self.origin).as_nanos() % pause.as_nanos();
             now + (pause - Duration::from_nanos(into_pause as u64))
         });

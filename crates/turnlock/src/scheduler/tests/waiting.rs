@@ -30,6 +30,20 @@ fn a_push_during_a_read_leads_to_another_read() {
 }
 
 #[test]
+fn a_waiter_that_gets_pushes_still_polls_with_each_heartbeat_where_nobody_announces_an_expiry() {
+    for (good_for, expected) in [(Some(LEASE), &["1: poll a"][..]), (None, &NONE)] {
+        let mut rig = Rig::new(PIPELINED, Waking::Push);
+        rig.lock("a");
+        rig.reply("add a", [Ok(Reply::Queue(Snapshot { good_for, ..snapshot(10, 1) }))]);
+        rig.pass(999);
+        assert_eq!(rig.calls(), NONE);
+        rig.pass(1);
+        rig.renew("renew a", &[Health::Sound]);
+        assert_eq!(rig.calls(), expected);
+    }
+}
+
+#[test]
 fn a_view_with_another_ticket_is_not_of_our_entry() {
     let mut rig = Rig::new(PIPELINED, Waking::Push);
     let id = rig.enqueue("a", 1);
