@@ -65,10 +65,7 @@ final class Background {
      * failure in the thread that caused it.
      */
     static <T> CompletableFuture<T> relay(CompletableFuture<T> source) {
-        return relay(source, new CompletableFuture<>());
-    }
-
-    static <T> CompletableFuture<T> relay(CompletableFuture<T> source, CompletableFuture<T> relayed) {
+        CompletableFuture<T> relayed = new CompletableFuture<>();
         source.whenComplete((value, error) -> POOL.execute(() -> {
             if (error == null) {
                 relayed.complete(value);

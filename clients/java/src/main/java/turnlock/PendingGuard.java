@@ -22,7 +22,7 @@ final class PendingGuard<T> extends CompletableFuture<T> {
         first = this;
     }
 
-    PendingGuard(CompletableFuture<?> first) {
+    private PendingGuard(CompletableFuture<?> first) {
         this.first = first;
     }
 

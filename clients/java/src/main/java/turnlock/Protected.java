@@ -41,7 +41,7 @@ final class Protected {
     }
 
     /**
-     * Runs {@code work} once {@code granted} has a guard. Giving up on the result withdraws the request, but work that
+     * Runs {@code work} once {@code granted} has a guard. Ending the result early withdraws the request, but work that
      * has begun keeps its lock to its end.
      */
     static <T, R> CompletableFuture<R> callAsync(
@@ -49,10 +49,11 @@ final class Protected {
             Function<Guard, ? extends CompletionStage<T>> work,
             Function<T, R> ifRun,
             R ifSkipped) {
-        CompletableFuture<R> result = granted.thenComposeAsync(
+        CompletableFuture<R> result = Background.relay(granted.thenComposeAsync(
                 guard -> guard == null ? CompletableFuture.completedFuture(ifSkipped) : cover(guard, work).thenApply(ifRun),
-                Background.POOL);
-        return Background.relay(result, new PendingGuard<>(granted));
+                Background.POOL));
+        result.whenComplete((value, error) -> granted.cancel(false));
+        return result;
     }
 
     private static <T> CompletableFuture<T> cover(Guard guard, Function<Guard, ? extends CompletionStage<T>> work) {

@@ -106,11 +106,6 @@ class ThreadsTest extends Fixture {
         cancelled.cancel(true);
         awaitWaiters(rival, 0);
 
-        CompletableFuture<Long> call = request.callAsync(guard -> CompletableFuture.completedFuture(guard.token()));
-        awaitWaiters(rival, 1);
-        assertFails(TimeoutException.class, call.thenApply(String::valueOf).orTimeout(1, TimeUnit.MILLISECONDS));
-        awaitWaiters(rival, 0);
-
         CompletableFuture<Guard> timed = request.acquireAsync();
         awaitWaiters(rival, 1);
         assertFails(TimeoutException.class, timed.orTimeout(1, TimeUnit.MILLISECONDS));
