@@ -281,6 +281,48 @@ def test_a_pools_worker_does_not_own_what_it_acquires_for_a_context_manager(clie
     assert not lock.locked()
 
 
+@in_each_wrapper
+def test_a_context_manager_can_end_in_another_thread_whoever_was_refused_meanwhile(client, name, if_free):
+    lock = client.lock(name)
+    block = if_free(lock)
+    assert block.__enter__()
+    with pytest.raises(turnlock.Invalid, match="not acquired"):
+        in_another_thread(if_free(lock)(int))
+    in_another_thread(block.__exit__, None, None, None)
+    assert not lock.locked()
+
+
+def test_a_helper_releases_its_own_guard_and_not_its_generators(client, name):
+    lock = client.lock(name, reentrant=True)
+
+    def save():
+        lock.acquire()
+        lock.release()
+
+    def rows():
+        with lock.acquire() as guard:
+            save()
+            yield guard.is_held()
+
+    assert list(rows()) == [True]
+    assert not lock.locked()
+
+
+@in_a_loop
+async def test_a_task_owns_what_its_async_context_manager_acquires_by_blocking(client, name):
+    lock = client.lock(name, reentrant=True)
+
+    @contextlib.asynccontextmanager
+    async def held():
+        lock.acquire()
+        yield
+        lock.release()
+
+    async with held():
+        assert lock.owned()
+        lock.acquire(timeout=0).release()
+
+
 class Forwarding(IfFree):
     def __enter__(self):
         return self.lock.__enter__()
@@ -366,10 +408,7 @@ async def test_the_same_habits_in_asyncio(url, name):
 
 
 @in_a_loop
-async def test_a_task_releases_only_what_it_acquired_in_a_context_manager_or_under_wait_for(url, name):
-    async def acquire():
-        return await permits.acquire()
-
+async def test_an_async_context_manager_releases_only_what_it_acquired(url, name):
     @contextlib.asynccontextmanager
     async def permit_if_free():
         try:
@@ -379,19 +418,13 @@ async def test_a_task_releases_only_what_it_acquired_in_a_context_manager_or_und
 
     async with turnlock.aio.Client(url) as client:
         permits = client.semaphore(name, 2)
-        theirs = await asyncio.create_task(acquire())
+        theirs = await asyncio.create_task(permits.acquire())
         async with permit_if_free() as ours:
             assert ours.is_held()
         async with client.semaphore(name, 2):
             with pytest.raises(turnlock.Invalid, match="not acquired"):
                 async with permit_if_free():
                     pass
-        assert (ours.is_held(), theirs.is_held()) == (False, True)
-
-        # Before Python 3.12, another task does the waiting.
-        ours = await asyncio.wait_for(permits.acquire(), PATIENCE)
-        assert permits.owned()
-        await permits.release()
         assert (ours.is_held(), theirs.is_held()) == (False, True)
         await theirs.release()
 

@@ -145,13 +145,13 @@ def is_raised(error: Error, is_finished: bool) -> bool:
 class BaseLock(Described, Generic[GuardT]):
     _is_async: bool
     _refused: WeakSet[_scopes.Scope | CodeType] | None = None
-    """Those whose last `acquire` failed, and functions that stand in for them. They release nobody else's guard."""
+    """Those whose last `acquire` failed, and generator or coroutine functions where one did. They release nobody else's guard."""
 
     def __init__(self, client: BaseClient[Any, Any, Any], plan: Plan, options: dict[str, object]) -> None:
         self._client, self._plan, self._options = client, plan, options
         self._blocks: list[GuardT] = []
-        self._acquired: dict[GuardT, _scopes.Scope | None] = {}
-        """With the task that has asked, if another awaited the answer for it, as under `wait_for`."""
+        self._acquired: dict[GuardT, list[FrameType]] = {}
+        """With the generators that were running its `acquire`, such as a context manager's."""
         try:
             self._request: _native.Request | None = _native.Request(plan.kind, plan.names, plan.permits, options)
         except TypeError:  # A name is a template.
@@ -182,28 +182,29 @@ class BaseLock(Described, Generic[GuardT]):
         hold = Hold(self._plan, self._client._native, frame, self._is_async)
         return hold, 0.0 if not blocking else None if timeout is None else check.seconds("timeout", timeout)
 
-    def _keep(self, guard: GuardT, asker: _scopes.Scope | None = None) -> GuardT:
-        guard._lock, self._acquired[guard] = ref(self), asker
+    def _keep(self, guard: GuardT, caller: FrameType) -> GuardT:
+        guard._lock, self._acquired[guard] = ref(self), _scopes.generators_around(caller)
         if self._refused is not None:
-            self._refused.discard(asker or guard._hold.runner)
+            self._refused.discard(guard._hold.runner)
         return guard
 
-    def _give_up(self, hold: Hold, caller: FrameType, asker: _scopes.Scope | None = None) -> None:
-        runner = asker or hold.runner
+    def _give_up(self, hold: Hold, caller: FrameType) -> None:
+        runner = hold.runner
         hold.abandon()
         if self._refused is None:
             self._refused = WeakSet()
         self._refused.add(runner)
-        # A scope that has a frame lasts only while it holds something, so the frame's function stands in for it.
-        frames = _scopes.stack_of_task(caller)
-        self._refused.update(it.f_code for it in frames if it.f_code.co_flags & _scopes.GENERATOR or it is runner.frame)
+        # Nothing tells when a frame has ended, so its function stands in for it.
+        self._refused.update(it.f_code for it in [*_scopes.generators_around(caller), runner.frame] if it)
 
     def _of_caller(self, caller: FrameType) -> list[GuardT]:
+        """A generator comes before its thread or task, since another may resume it."""
         acquired = self._acquired.copy()
-        for scope in _scopes.of_caller(_scopes.stack_of_task(caller)):
-            if ours := [guard for guard, asker in acquired.items() if scope in (guard._hold.runner, asker)]:
+        for generator in _scopes.generators_around(caller):
+            if ours := [guard for guard, generators in acquired.items() if generator in generators]:
                 return ours
-        return []
+        scope = _scopes.of_task() or _scopes.of_thread()
+        return [guard for guard in acquired if scope in (guard._hold.runner, guard._hold.scope)]
 
     def _was_refused(self, caller: FrameType) -> bool:
         refused = self._refused or ()
@@ -230,8 +231,8 @@ class BaseLock(Described, Generic[GuardT]):
         blocks, frame = self._blocks[::-1], beyond_contextlib(caller)
         ours = [it for it in blocks if it._opener is frame]
         if not ours and len(blocks) != 1:
-            scopes = _scopes.of_caller(_scopes.stack_of_task(caller))
-            ours = [it for scope in scopes for it in blocks if it._hold.runner is scope]
+            scope, generators = _scopes.of_task() or _scopes.of_thread(), _scopes.generators_around(caller)
+            ours = [it for it in blocks if it._hold.runner is scope or it._hold.runner.frame in generators]
             if not ours:
                 raise Invalid(f"{self!r} was not entered by this thread or task; use `acquire`, and release its guard")
         return (ours or blocks)[0]

@@ -134,7 +134,7 @@ class Lock(_base.BaseLock[Guard], _Block):
         hold, seconds = self._begin_acquire(blocking, timeout, caller)
         try:
             hold.grant(wait(self._ask(hold, seconds)))
-            return self._keep(Guard(hold, self._client._transaction))
+            return self._keep(Guard(hold, self._client._transaction), caller)
         except BaseException as error:
             self._give_up(hold, caller)
             if blocking or not isinstance(error, Busy):

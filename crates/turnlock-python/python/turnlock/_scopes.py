@@ -78,11 +78,6 @@ def of_generator(frame: FrameType) -> Scope:
     return generators.setdefault(id(frame), Scope(frame))
 
 
-def of_caller(frames: list[FrameType]) -> list[Scope]:
-    """Those on whose behalf the `frames` of one task run: generators from the inside out, and then the task or thread."""
-    return [*(scope for it in frames if (scope := generators.get(id(it)))), of_task() or of_thread()]
-
-
 def _attached_to(runner: Any) -> Scope:
     scope: Scope | None = getattr(runner, "_turnlock_scope", None)
     if scope is None:
@@ -115,6 +110,11 @@ def stack_of_task(frame: FrameType) -> list[FrameType]:
         elif end is not None and not it.f_code.co_flags & GENERATOR:
             break
     return frames[:end]
+
+
+def generators_around(frame: FrameType) -> list[FrameType]:
+    """Those of its task that are running `frame`, or are it, from the inside out."""
+    return [it for it in stack_of_task(frame) if it.f_code.co_flags & GENERATOR]
 
 
 def around_loop(frames: list[FrameType]) -> list[FrameType]:
@@ -153,8 +153,9 @@ def frame_of_block(caller: FrameType) -> FrameType | None:
 
 
 def frame_of_acquire(caller: FrameType) -> FrameType:
-    """The frame that a blocking `acquire` is for. In a context manager, even through helpers, that is its block's."""
-    generator = next((it for it in stack_of_task(caller) if it.f_code.co_flags & GENERATOR), caller)
-    start = caller if beyond_wrappers(generator) is generator else generator
-    frame = beyond_wrappers(start)
-    return frame if frame is start else frame_of_block(start) or frame
+    """The frame that a blocking `acquire` is for: its block's, or a context manager's that a pool's worker enters."""
+    for generator in generators_around(caller)[:1]:
+        outer = beyond_wrappers(generator)
+        if outer is not generator and not outer.f_code.co_flags & _ASYNC and frame_of_block(generator) is not outer:
+            return generator
+    return beyond_wrappers(caller)

@@ -124,26 +124,18 @@ class Lock(_base.BaseLock[Guard]):
     _is_async = True
 
     @overload
-    def acquire(self, blocking: Literal[True] = True, timeout: Seconds | None = None) -> Coroutine[Any, Any, Guard]: ...
+    async def acquire(self, blocking: Literal[True] = True, timeout: Seconds | None = None) -> Guard: ...
     @overload
-    def acquire(
-        self, blocking: bool, timeout: Seconds | None = None
-    ) -> Coroutine[Any, Any, Guard | Literal[False]]: ...
-    def acquire(self, blocking: bool = True, timeout: Seconds | None = None) -> Coroutine[Any, Any, object]:
-        """Await it for the lock; see `turnlock.Lock.acquire`."""
-        return self._acquire(blocking, timeout, _scopes.of_task())
-
-    async def _acquire(
-        self, blocking: bool, timeout: Seconds | None, asker: _scopes.Scope | None
-    ) -> Guard | Literal[False]:
+    async def acquire(self, blocking: bool, timeout: Seconds | None = None) -> Guard | Literal[False]: ...
+    async def acquire(self, blocking: bool = True, timeout: Seconds | None = None) -> Guard | Literal[False]:
+        """Waits for the lock; see `turnlock.Lock.acquire`."""
         caller = _scopes.caller()
         hold, seconds = self._begin_acquire(blocking, timeout, caller)
-        asker = None if asker is _scopes.of_task() else asker
         try:
             hold.grant(await wait(self._ask(hold, seconds)))
-            return self._keep(Guard(hold, self._client._transaction), asker)
+            return self._keep(Guard(hold, self._client._transaction), caller)
         except BaseException as error:
-            self._give_up(hold, caller, asker)
+            self._give_up(hold, caller)
             if blocking or not isinstance(error, Busy):
                 raise
             return False
