@@ -145,7 +145,7 @@ def is_raised(error: Error, is_finished: bool) -> bool:
 class BaseLock(Described, Generic[GuardT]):
     _is_async: bool
     _refused: WeakSet[_scopes.Scope | CodeType] | None = None
-    """Those whose last `acquire` failed, and generator or coroutine functions where one did. They release nobody else's guard."""
+    """Those whose last `acquire` failed, and generator functions where any has. They release only their own guards."""
 
     def __init__(self, client: BaseClient[Any, Any, Any], plan: Plan, options: dict[str, object]) -> None:
         self._client, self._plan, self._options = client, plan, options

@@ -159,11 +159,11 @@ class Hold:
         plan = self.plan
 
         def stays(hold: Hold) -> bool:
-            """Any other may have been handed to a thread that will release it."""
-            is_other_tasks = hold.plan.reentrant and hold not in ours
-            return bool(hold.is_block or hold.transaction or hold.is_orphan or is_other_tasks) and hold.native.is_held()
+            """Any other hold may have been handed to a thread that will release it."""
+            is_of_other_task = hold.plan.reentrant and hold not in ours
+            return bool(hold.is_block or hold.transaction or hold.is_orphan or is_of_other_task)
 
-        others = [it for it in others if stays(it)]
+        others = [it for it in others if stays(it) and it.native.is_held()]
 
         def is_blocked(name: str) -> bool:
             held = [it.plan for it in others if name in it.names]

@@ -59,7 +59,7 @@ def of_task() -> Scope | None:
         task = sys.modules["asyncio"].current_task(loop)
         return None if task is None or _is_beside_task() else _attached_to(task)
     # In these event loops a task is known by its outermost coroutine. Finding that takes too long to do for everybody.
-    if "trio" in sys.modules or "twisted" in sys.modules or "curio" in sys.modules:
+    if "trio" in sys.modules or "twisted" in sys.modules:
         outermost = stack_of_task(sys._getframe())[-1]
         if outermost.f_code.co_flags & _ASYNC:
             return _coroutines.setdefault(id(outermost), Scope(outermost))

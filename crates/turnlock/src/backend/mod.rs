@@ -10,7 +10,7 @@ mod figures;
 #[cfg(any(feature = "zookeeper", feature = "mysql", feature = "postgres", feature = "redis"))]
 #[cfg_attr(
     not(any(feature = "zookeeper", feature = "redis")),
-    allow(dead_code, reason = "SQL words its own")
+    allow(dead_code, reason = "only those use all of it")
 )]
 mod findings;
 mod local;

@@ -66,7 +66,7 @@ final class Deferred {
         }
         if (IS_LAZY.get(value.getClass()) || (value instanceof Process process && process.isAlive())) {
             return CompletableFuture.failedFuture(new TurnlockException.Invalid("the work returned a "
-                    + value.getClass().getName() + ", which would run after the release: see it to its end in the work", guard.name()));
+                    + value.getClass().getName() + ", which would run after the release: finish it in the work", guard.name()));
         }
         return parts(value).map(part -> end(part, guard, depth - 1)).filter(end -> end != NOTHING)
                 .reduce((one, other) -> one.thenCombine(other, (first, second) -> first == Ending.FAILED ? first : second))
