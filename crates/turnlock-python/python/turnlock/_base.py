@@ -173,29 +173,34 @@ class BaseLock(Described, Generic[GuardT]):
             hold.prepare((self._options["timeout"] if timeout is None else timeout) == 0, find() if find else None)
         return self._request.acquire(hold.client, timeout, hold.owner, hold.caller_id())
 
-    def _begin_acquire(self, blocking: bool, timeout: Seconds | None, caller: FrameType) -> tuple[Hold, float | None]:
+    def _begin_acquire(
+        self, blocking: bool, timeout: Seconds | None, caller: FrameType
+    ) -> tuple[Hold, float | None, list[FrameType]]:
+        """Gives the request, its timeout, and the generators that are running the caller."""
         if not isinstance(blocking, int) or blocking not in (0, 1):
             raise TypeError(f"blocking must be True or False, not {blocking!r}; give a time as timeout=")
         if not blocking and timeout is not None:
             raise Invalid("an acquire with blocking=False takes no timeout; give one of the two")
-        frame = _scopes.beyond_wrappers(caller) if self._is_async else _scopes.frame_of_acquire(caller)
+        generators = _scopes.generators_around(caller)
+        frame = _scopes.beyond_wrappers(caller) if self._is_async else _scopes.frame_of_acquire(caller, generators)
         hold = Hold(self._plan, self._client._native, frame, self._is_async)
-        return hold, 0.0 if not blocking else None if timeout is None else check.seconds("timeout", timeout)
+        seconds = 0.0 if not blocking else None if timeout is None else check.seconds("timeout", timeout)
+        return hold, seconds, generators
 
-    def _keep(self, guard: GuardT, caller: FrameType) -> GuardT:
-        guard._lock, self._acquired[guard] = ref(self), _scopes.generators_around(caller)
+    def _keep(self, guard: GuardT, generators: list[FrameType]) -> GuardT:
+        guard._lock, self._acquired[guard] = ref(self), generators
         if self._refused is not None:
             self._refused.discard(guard._hold.runner)
         return guard
 
-    def _give_up(self, hold: Hold, caller: FrameType) -> None:
+    def _give_up(self, hold: Hold, generators: list[FrameType]) -> None:
         runner = hold.runner
         hold.abandon()
         if self._refused is None:
             self._refused = WeakSet()
         self._refused.add(runner)
         # Nothing tells when a frame has ended, so its function stands in for it.
-        self._refused.update(it.f_code for it in [*_scopes.generators_around(caller), runner.frame] if it)
+        self._refused.update(it.f_code for it in [*generators, runner.frame] if it)
 
     def _of_caller(self, caller: FrameType) -> list[GuardT]:
         """A generator comes before its thread or task, since another may resume it."""
@@ -203,13 +208,14 @@ class BaseLock(Described, Generic[GuardT]):
         for generator in _scopes.generators_around(caller):
             if ours := [guard for guard, generators in acquired.items() if generator in generators]:
                 return ours
-        scope = _scopes.of_task() or _scopes.of_thread()
+        scope = _scopes.of_task_or_thread()
         return [guard for guard in acquired if scope in (guard._hold.runner, guard._hold.scope)]
 
     def _was_refused(self, caller: FrameType) -> bool:
-        refused = self._refused or ()
+        if not (refused := self._refused):
+            return False
         # A generator that never asked may be stepped by any worker of a pool, whatever that has been through.
-        if not caller.f_code.co_flags & _scopes.GENERATOR and (_scopes.of_task() or _scopes.of_thread()) in refused:
+        if not caller.f_code.co_flags & _scopes.GENERATOR and _scopes.of_task_or_thread() in refused:
             return True
         return any(it.f_code in refused for it in _scopes.stack_of_task(caller))
 
@@ -231,7 +237,7 @@ class BaseLock(Described, Generic[GuardT]):
         blocks, frame = self._blocks[::-1], beyond_contextlib(caller)
         ours = [it for it in blocks if it._opener is frame]
         if not ours and len(blocks) != 1:
-            scope, generators = _scopes.of_task() or _scopes.of_thread(), _scopes.generators_around(caller)
+            scope, generators = _scopes.of_task_or_thread(), _scopes.generators_around(caller)
             ours = [it for it in blocks if it._hold.runner is scope or it._hold.runner.frame in generators]
             if not ours:
                 raise Invalid(f"{self!r} was not entered by this thread or task; use `acquire`, and release its guard")

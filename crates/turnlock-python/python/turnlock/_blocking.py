@@ -130,13 +130,12 @@ class Lock(_base.BaseLock[Guard], _Block):
         Without `blocking` it returns False if the lock is busy. `timeout` takes the place of the lock's own.
         Raises `Timeout`, or `Busy` if the timeout is zero, and `Unreachable` if it ran out while the server was silent.
         """
-        caller = _scopes.caller()
-        hold, seconds = self._begin_acquire(blocking, timeout, caller)
+        hold, seconds, generators = self._begin_acquire(blocking, timeout, _scopes.caller())
         try:
             hold.grant(wait(self._ask(hold, seconds)))
-            return self._keep(Guard(hold, self._client._transaction), caller)
+            return self._keep(Guard(hold, self._client._transaction), generators)
         except BaseException as error:
-            self._give_up(hold, caller)
+            self._give_up(hold, generators)
             if blocking or not isinstance(error, Busy):
                 raise
             return False

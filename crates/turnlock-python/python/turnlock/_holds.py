@@ -85,7 +85,7 @@ class Hold:
     def caller_id(self) -> int:
         """Names the thread, task or greenlet that asks, by which `status` tells a deadlock from separate work."""
         # A generator that holds a lock, as a context manager does, is part of whoever runs it.
-        return id(self.runner if self.runner.frame is None else _scopes.of_task() or _scopes.of_thread())
+        return id(self.runner if self.runner.frame is None else _scopes.of_task_or_thread())
 
     def prepare(self, only_tries: bool, transaction: Transaction | None) -> None:
         """Chooses the owner, and refuses a request that could only wait for its own caller."""

@@ -66,6 +66,10 @@ def of_task() -> Scope | None:
     return None
 
 
+def of_task_or_thread() -> Scope:
+    return of_task() or of_thread()
+
+
 def _is_beside_task() -> bool:
     """While a task waits in gevent, asyncio calls it the current task in every greenlet of its thread."""
     gevent = sys.modules.get("gevent")
@@ -152,9 +156,10 @@ def frame_of_block(caller: FrameType) -> FrameType | None:
     return next((it for it in frames[: frames.index(frame)] if it.f_code.co_flags & GENERATOR), None)
 
 
-def frame_of_acquire(caller: FrameType) -> FrameType:
+def frame_of_acquire(caller: FrameType, generators: list[FrameType]) -> FrameType:
     """The frame that a blocking `acquire` is for: its block's, or a context manager's that a pool's worker enters."""
-    for generator in generators_around(caller)[:1]:
+    if generators:
+        generator = generators[0]
         outer = beyond_wrappers(generator)
         if outer is not generator and not outer.f_code.co_flags & _ASYNC and frame_of_block(generator) is not outer:
             return generator

@@ -129,13 +129,12 @@ class Lock(_base.BaseLock[Guard]):
     async def acquire(self, blocking: bool, timeout: Seconds | None = None) -> Guard | Literal[False]: ...
     async def acquire(self, blocking: bool = True, timeout: Seconds | None = None) -> Guard | Literal[False]:
         """Waits for the lock; see `turnlock.Lock.acquire`."""
-        caller = _scopes.caller()
-        hold, seconds = self._begin_acquire(blocking, timeout, caller)
+        hold, seconds, generators = self._begin_acquire(blocking, timeout, _scopes.caller())
         try:
             hold.grant(await wait(self._ask(hold, seconds)))
-            return self._keep(Guard(hold, self._client._transaction), caller)
+            return self._keep(Guard(hold, self._client._transaction), generators)
         except BaseException as error:
-            self._give_up(hold, caller)
+            self._give_up(hold, generators)
             if blocking or not isinstance(error, Busy):
                 raise
             return False
