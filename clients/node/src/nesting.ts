@@ -53,11 +53,10 @@ export function askNested<T extends Guard | undefined>(
   ask: (request: Request) => Promise<T>,
 ): Promise<T> {
   if (!around.getStore()) return ask(asked);
-  const isSameLock = ({ guard }: Block) => guard.session.origin.url === origin.url && names.some((it) => guard.tokens.has(it));
   const all = enclosing();
   const innermost = all.at(-1);
   const request: Request = innermost ? { ...asked, caller: innermost.guard.caller } : asked;
-  const blocks = all.filter(isSameLock);
+  const blocks = all.filter((block) => holdsAny(block, origin, names));
   const own = blocks.filter(({ guard }) => guard.session.origin.client === origin.client);
   const parent = own.at(-1);
   if (blocks[0] && !parent && waitsForAllHolders(request)) {
@@ -76,8 +75,12 @@ export function askNested<T extends Guard | undefined>(
 
 /** For a call that takes a lock for a moment, and cannot re-enter it. */
 export function refuseInside(origin: Session['origin'], name: string): void {
-  const block = enclosing().find(({ guard }) => guard.session.origin.url === origin.url && guard.tokens.has(name));
+  const block = enclosing().find((each) => holdsAny(each, origin, [name]));
   if (block) throw refusal(block, 'the calling code holds it, and would wait for itself; call this after the block');
+}
+
+function holdsAny({ guard }: Block, origin: Session['origin'], names: string[]): boolean {
+  return guard.session.origin.url === origin.url && names.some((name) => guard.tokens.has(name));
 }
 
 function waitsForAllHolders(request: Request): boolean {
