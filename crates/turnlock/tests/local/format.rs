@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
+use testbed::PATIENCE;
 use turnlock::{Entry, ErrorKind, Mode, Origin};
 
 use crate::site::{Site, ask, assert_busy, names_in, soon, ticket, until};
@@ -142,7 +143,8 @@ async fn what_we_write_is_format_1() {
     let _reading = tokio::spawn(client.lock_shared(NAME).into_future());
     site.until_waiting(NAME, 2).await;
     let _breaking = tokio::spawn(client.break_lock(NAME, guard.token()).into_future());
-    until("the mark", || names_in(&site.queue(NAME)).len() == 6).await;
+    let is_marked = |files: Vec<String>| files.len() == 6 && files[1].ends_with(".broken");
+    until("the mark, without its draft", || is_marked(names_in(&site.queue(NAME)))).await;
 
     let sessions = site.root.join("sessions");
     let [session, bell] = &names_in(&sessions)[..] else { panic!("not two files") };
@@ -173,6 +175,30 @@ async fn what_we_write_is_format_1() {
         .replace(r#""ops""#, &format!("{:?}", holder.user().unwrap()))
         .replace(r#""db1""#, &format!("{:?}", holder.host().unwrap()));
     assert_eq!(fs::read_to_string(site.queue(NAME).join(&files[0])).unwrap(), stored(&record));
+}
+
+/// A holder asks for the reason only once, as soon as it sees the mark.
+#[tokio::test]
+async fn a_mark_has_its_reason_from_the_start() {
+    let site = Site::new();
+    let client = site.client().await;
+    for _ in 0..100 {
+        let guard = client.lock(NAME).await.unwrap();
+        let mark = site.entries(NAME)[0].with_added_extension("broken");
+        let breaking = tokio::spawn(client.break_lock(NAME, guard.token()).reason("it hangs").into_future());
+        // It never sleeps, since a file that is written in place stays empty only for microseconds.
+        let first_sight = tokio::task::spawn_blocking(move || {
+            let start = Instant::now();
+            let tries = std::iter::repeat_with(|| fs::read_to_string(&mark));
+            tries.take_while(|_| start.elapsed() < PATIENCE).find_map(Result::ok)
+        });
+        let record = first_sight.await.unwrap().unwrap();
+        assert!(record.contains("it hangs"), "{record:?}");
+        breaking.abort();
+        // Whether it has heard of the break yet does not matter here.
+        let _ = guard.release().await;
+    }
+    until("the marks and their drafts to go", || site.is_idle(1)).await;
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@
 //! sessions/SESSION                       locked for as long as the session lives. It holds its entries' figures
 //! sessions/SESSION.bell                  a FIFO that wakes its waiters, and that only it keeps open to read
 //! counter/TICKET.QUEUE.SESSION.SERIAL    the last ticket, and the draft that took it
-//! QUEUE/SESSION.SERIAL.draft             an entry that is not in the queue yet, or a file kept for reuse
+//! QUEUE/SESSION.SERIAL.draft             an entry or a mark that is not in place yet, or a file kept for reuse
 //! QUEUE/TICKET.SESSION                   an entry: the lock's name and the record, a line each
 //! QUEUE/TICKET.SESSION.broken            a note: it is marked as broken. It may hold a record with the reason
 //! QUEUE/TICKET.SESSION.waits.FROM.TO     a note: wake it when a ticket in this range goes

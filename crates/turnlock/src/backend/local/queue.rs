@@ -7,7 +7,7 @@ use rustix::fs::FileType;
 
 use super::counter::{micros, now};
 use super::dir::Dir;
-use super::layout::{self, Draft, Entry, Item, Note, QueueId};
+use super::layout::{self, Draft, Entry, Item, MAX_TICKET, Note, QueueId};
 use super::sessions::{LiveSessions, Sessions};
 use crate::backend::{Content, Fault, Health};
 use crate::name::Name;
@@ -116,6 +116,16 @@ impl<'a> Queue<'a> {
             }
         }
         Ok(None)
+    }
+
+    /// Marks anybody's entry as broken, unless it is already. The note appears whole, so no reader misses its reason.
+    pub(super) fn mark(&self, entry: Entry, record: &str) -> Result<(), Fault> {
+        // A breaker may have no session, and a draft without one is cleared away. So it names the entry's.
+        let draft = Draft { session: entry.session, serial: fastrand::u64(..=MAX_TICKET) };
+        self.dir.create(&draft.to_string(), record)?;
+        let linked = self.dir.link(&draft.to_string(), &entry.note(Note::Broken));
+        self.discard(Item::Draft(draft));
+        linked.map(drop)
     }
 
     /// Removes anybody's entry, and wakes those who wait for it.

@@ -97,7 +97,7 @@ impl Store {
 
     pub(super) fn mark(&self, name: &Name, key: &Key, record: &str) -> Result<(), Fault> {
         self.alter(name, key, |queue, entry| {
-            queue.dir.create(&entry.note(Note::Broken), record)?;
+            queue.mark(entry, record)?;
             // If its owner has just left, the note would stay behind.
             if queue.has(entry)? { Ok(()) } else { queue.remove(entry, &self.sessions) }
         })
