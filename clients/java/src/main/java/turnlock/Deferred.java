@@ -120,7 +120,7 @@ final class Deferred {
     /** An executor's task, which unlike a stage can be interrupted after a loss. */
     private static CompletableFuture<Object> of(Future<?> task, Guard guard) {
         CompletableFuture<Object> ended = new CompletableFuture<>();
-        guard.lost().thenRun(() -> task.cancel(true));
+        guard.onLoss(loss -> Background.POOL.execute(() -> task.cancel(true)));
         Background.POOL.execute(() -> {
             while (!ended.isDone()) {
                 try {

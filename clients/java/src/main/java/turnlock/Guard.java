@@ -33,6 +33,8 @@ public final class Guard implements AutoCloseable {
     private final AtomicBoolean isClosed = new AtomicBoolean();
     /** Ends with the loss, or with null at a release before any. An exception would cost each release its stack trace. */
     private final CompletableFuture<Loss> fate = new CompletableFuture<>();
+    /** What {@link #lost} has last returned, or null. */
+    private volatile CompletableFuture<Loss> latestLost;
     /** The mode of the {@link RequestLock} that took it, or null. */
     private volatile Object asLockMode;
     /** Whether its block has ended, and only a transaction keeps it. */
@@ -50,7 +52,8 @@ public final class Guard implements AutoCloseable {
         onLoss(loss -> Background.warn(loss.about(lock)));
     }
 
-    private void onLoss(Consumer<Loss> action) {
+    /** The action must not block, since it may run on the thread that reads from {@code serve}. */
+    void onLoss(Consumer<Loss> action) {
         fate.thenAccept(loss -> {
             if (loss != null) {
                 action.accept(loss);
@@ -101,14 +104,24 @@ public final class Guard implements AutoCloseable {
         }
     }
 
-    /** A future that completes when the lock is lost, and is cancelled if it is released first. */
+    /**
+     * A future that completes when the lock is lost, and is cancelled if it is released first. Other callers may be given
+     * the same one, so it ignores {@code cancel} and {@code complete}, and {@code orTimeout} returns a copy.
+     */
     public CompletableFuture<Loss> lost() {
-        return Background.relay(fate.thenApply(loss -> {
-            if (loss == null) {
-                throw new CancellationException("the lock was released");
-            }
-            return loss;
-        }));
+        CompletableFuture<Loss> future = latestLost;
+        // Every future stays in memory until the release, so a loop that polls gets the same one each time.
+        // Once it has a callback, which may block, later callers get another.
+        if (future == null || future.getNumberOfDependents() > 0) {
+            future = new SharedFuture<>(Background.relay(fate.thenApply(loss -> {
+                if (loss == null) {
+                    throw new CancellationException("the lock was released");
+                }
+                return loss;
+            })));
+            latestLost = future;
+        }
+        return future;
     }
 
     /**

@@ -3,13 +3,17 @@ package turnlock.test;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertInstanceOf;
+import static org.junit.jupiter.api.Assertions.assertNull;
+import static org.junit.jupiter.api.Assertions.assertSame;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import java.time.Duration;
 import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.CompletionException;
 import java.util.concurrent.ForkJoinPool;
 import java.util.concurrent.Future;
+import java.util.concurrent.Phaser;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.TimeoutException;
 import java.util.concurrent.atomic.AtomicInteger;
@@ -78,6 +82,37 @@ class ThreadsTest extends Fixture {
         assertTrue(Thread.interrupted());
         assertFree(connect(Site.SERVER));
         assertTrue(guard.lost().handle((loss, error) -> loss == null).get());
+    }
+
+    @Test
+    void pollingForALossMakesNoFurtherFuture() throws Exception {
+        try (Guard guard = connect(Site.LOCAL).lock(name).acquire()) {
+            CompletableFuture<Loss> first = guard.lost();
+            assertFalse(guard.lost().isDone());
+            assertThrows(TimeoutException.class, () -> guard.lost().get(1, TimeUnit.MILLISECONDS));
+            assertSame(first, guard.lost());
+        }
+    }
+
+    @Test
+    void oneWatcherOfALossCannotKeepItFromAnother() throws Exception {
+        Client client = connect(Site.LOCAL);
+        Guard guard = client.lock(name).acquireAsync().get();
+        CompletableFuture<Loss> kept = guard.lost();
+        guard.lost().cancel(true);
+        guard.lost().complete(null);
+        assertNull(guard.lost().completeOnTimeout(null, 1, TimeUnit.MILLISECONDS).get());
+        CompletableFuture<Loss> timed = guard.lost().orTimeout(1, TimeUnit.MILLISECONDS);
+        assertInstanceOf(TimeoutException.class, assertThrows(CompletionException.class, timed::join).getCause());
+
+        // Each of these callbacks blocks until the other has begun.
+        Phaser both = new Phaser(2);
+        Future<Void> one = guard.lost().thenRun(both::arriveAndAwaitAdvance);
+        Future<Void> other = guard.lost().thenRun(both::arriveAndAwaitAdvance);
+        client.close();
+        assertEquals(Loss.Reason.CLOSED, kept.get().reason());
+        one.get();
+        other.get();
     }
 
     @OnEachSite
