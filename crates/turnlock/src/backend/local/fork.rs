@@ -16,8 +16,12 @@ const FREE: i32 = -1;
 /// this many are inherited, and still end when they are closed.
 static SLOTS: [AtomicI32; 1024] = [const { AtomicI32::new(FREE) }; _];
 
-static FORKS_BEGUN: AtomicUsize = AtomicUsize::new(0);
-static FORKS_ENDED: AtomicUsize = AtomicUsize::new(0);
+static FORKS: Forks = Forks::new();
+
+struct Forks {
+    begun: AtomicUsize,
+    ended: AtomicUsize,
+}
 
 pub(super) struct Unshared {
     file: ManuallyDrop<File>,
@@ -25,19 +29,40 @@ pub(super) struct Unshared {
     pid: u32,
 }
 
-pub(crate) extern "C" fn before_fork() {
-    FORKS_BEGUN.fetch_add(1, Ordering::SeqCst);
+impl Forks {
+    const fn new() -> Self {
+        Self { begun: AtomicUsize::new(0), ended: AtomicUsize::new(0) }
+    }
+
+    fn begin(&self) {
+        self.begun.fetch_add(1, Ordering::SeqCst);
+    }
+
+    /// On musl this comes without [`Self::begin`] if the hooks are installed in the middle of a fork.
+    fn end(&self) {
+        let one_more = |ended| (ended < self.begun.load(Ordering::SeqCst)).then_some(ended + 1);
+        let _ = self.ended.fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more);
+    }
+
+    /// What `work` returns, unless a fork was under way during any part of it.
+    fn unless_overlapping<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        let ended = self.ended.load(Ordering::SeqCst);
+        let result = work();
+        (self.begun.load(Ordering::SeqCst) == ended).then_some(result)
+    }
 }
 
-/// musl runs this without [`before_fork`] if the hooks are installed in the middle of a fork.
+pub(crate) extern "C" fn before_fork() {
+    FORKS.begin();
+}
+
 pub(crate) extern "C" fn after_fork_in_parent() {
-    let one_more = |ended| (ended < FORKS_BEGUN.load(Ordering::SeqCst)).then_some(ended + 1);
-    let _ = FORKS_ENDED.fetch_update(Ordering::SeqCst, Ordering::SeqCst, one_more);
+    FORKS.end();
 }
 
 /// For the fork hook, so it does only what a signal handler may do.
 pub(crate) fn close_in_child() {
-    FORKS_ENDED.store(FORKS_BEGUN.load(Ordering::SeqCst), Ordering::SeqCst);
+    FORKS.ended.store(FORKS.begun.load(Ordering::SeqCst), Ordering::SeqCst);
     for fd in SLOTS.iter().map(|slot| slot.swap(FREE, Ordering::SeqCst)).filter(|&fd| fd != FREE) {
         // SAFETY: in a child, the `Unshared` that owns the descriptor neither lends nor closes it.
         unsafe { libc::close(fd) };
@@ -47,14 +72,15 @@ pub(crate) fn close_in_child() {
 impl Unshared {
     /// `None` if another thread forks meanwhile. Its child may have the file, from before it had a slot.
     pub(super) fn open(open: impl FnOnce() -> Result<File, Fault>) -> Result<Option<Self>, Fault> {
-        let ended = FORKS_ENDED.load(Ordering::SeqCst);
-        let file = open()?;
+        FORKS.unless_overlapping(|| open().map(Self::new)).transpose()
+    }
+
+    fn new(file: File) -> Self {
         let fd = file.as_raw_fd();
         let slot = SLOTS
             .iter()
             .find(|slot| slot.compare_exchange(FREE, fd, Ordering::SeqCst, Ordering::SeqCst).is_ok());
-        let file = Self { file: ManuallyDrop::new(file), slot, pid: std::process::id() };
-        Ok((FORKS_BEGUN.load(Ordering::SeqCst) == ended).then_some(file))
+        Self { file: ManuallyDrop::new(file), slot, pid: std::process::id() }
     }
 
     /// `None` in a forked child.
@@ -80,21 +106,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_is_given_up_if_any_part_of_a_fork_comes_while_it_is_opened() {
-        let is_kept = |meanwhile: &[extern "C" fn()]| {
-            let open = || {
-                meanwhile.iter().for_each(|hook| hook());
-                Ok(tempfile::tempfile().unwrap())
-            };
-            Unshared::open(open).unwrap().is_some()
+    fn any_part_of_a_fork_is_noticed() {
+        // Not the process's own count, or other tests could open no session meanwhile.
+        let forks = Forks::new();
+        let is_missed = |meanwhile: &[fn(&Forks)]| {
+            forks.unless_overlapping(|| meanwhile.iter().for_each(|hook| hook(&forks))).is_some()
         };
-        assert!(!is_kept(&[before_fork, after_fork_in_parent]));
-        assert!(!is_kept(&[before_fork]));
-        assert!(!is_kept(&[]));
-        assert!(!is_kept(&[after_fork_in_parent]));
+        assert!(!is_missed(&[Forks::begin, Forks::end]));
+        assert!(!is_missed(&[Forks::begin]));
+        assert!(!is_missed(&[]));
+        assert!(!is_missed(&[Forks::end]));
         // As on musl, for a fork that began before there were hooks.
-        after_fork_in_parent();
-        // Another test's thread may fork too.
-        testbed::eventually("a file that is kept", || is_kept(&[]));
+        forks.end();
+        assert!(is_missed(&[]));
     }
 }
