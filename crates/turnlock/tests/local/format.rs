@@ -144,7 +144,7 @@ async fn what_we_write_is_format_1() {
     site.until_waiting(NAME, 2).await;
     let _breaking = tokio::spawn(client.break_lock(NAME, guard.token()).into_future());
     let is_marked = |files: Vec<String>| files.len() == 6 && files[1].ends_with(".broken");
-    until("the mark, without its draft", || is_marked(names_in(&site.queue(NAME)))).await;
+    until("the mark, under its last name alone", || is_marked(names_in(&site.queue(NAME)))).await;
 
     let sessions = site.root.join("sessions");
     let [session, bell] = &names_in(&sessions)[..] else { panic!("not two files") };
@@ -181,7 +181,8 @@ async fn what_we_write_is_format_1() {
 #[tokio::test]
 async fn a_mark_has_its_reason_from_the_start() {
     let site = Site::new();
-    let client = site.client().await;
+    // With a short lease, the holder could obey the break and remove the mark before it is read.
+    let client = turnlock::connect(&site.url("lease=1h")).await.unwrap();
     for _ in 0..100 {
         let guard = client.lock(NAME).await.unwrap();
         let mark = site.entries(NAME)[0].with_added_extension("broken");
@@ -198,7 +199,19 @@ async fn a_mark_has_its_reason_from_the_start() {
         // Whether it has heard of the break yet does not matter here.
         let _ = guard.release().await;
     }
-    until("the marks and their drafts to go", || site.is_idle(1)).await;
+    until("the marks to go", || site.is_idle(1)).await;
+}
+
+/// The file of a breaker that was killed before its mark was in place.
+#[tokio::test]
+async fn an_unfinished_mark_breaks_nothing_and_goes_with_its_entry() {
+    let site = Site::new();
+    let client = site.client().await;
+    let guard = client.lock(NAME).await.unwrap();
+    fs::write(site.entries(NAME)[0].with_added_extension("marking.7"), EXCLUSIVE).unwrap();
+    assert!(!client.status(NAME).await.unwrap().holders()[0].is_broken());
+    guard.release().await.unwrap();
+    until("its file to go", || site.is_idle(1)).await;
 }
 
 #[tokio::test]

@@ -10,7 +10,7 @@ use std::{env, iter};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use turnlock::{Error, ErrorKind};
 
-use crate::site::{Site, ask, soon, until};
+use crate::site::{Site, ask, digest, names_in, soon, until};
 
 const MARK: &str = "TURNLOCK_TEST_ALONE";
 
@@ -108,6 +108,27 @@ async fn a_waiter_with_no_room_for_its_note_keeps_its_place() {
     first.release().await.unwrap();
     let _second = waiting.await.unwrap();
     assert_eq!(site.entries("a"), [entry]);
+}
+
+#[tokio::test]
+async fn a_break_that_has_left_its_mark_can_be_finished_on_a_full_disk() {
+    let mount = r#"mount -t tmpfs -o size=256k tmpfs "$TMPDIR""#;
+    let test = "a_break_that_has_left_its_mark_can_be_finished_on_a_full_disk";
+    if !is_alone(test, &["unshare", "--map-root-user", "--mount"], mount) {
+        return;
+    }
+    let (site, session) = (Site::new(), "0123456789abcdef");
+    let (_frozen, client) = (site.session(session), site.client().await);
+    let record = r#"{"v":1,"mode":"exclusive","label":"","host":"db1","user":"ops","pid":41,"lease_ms":600}"#;
+    let entry = site.write(&format!("{}/5.{session}", digest("a")), format!("a\n{record}\n"));
+    let token = client.status("a").await.unwrap().holders()[0].token().unwrap();
+
+    fill(&site, false);
+    assert_full(&client.break_lock("a", token).await.unwrap_err());
+    assert_eq!(names_in(&site.queue("a")), [format!("5.{session}")]);
+    File::create(entry.with_added_extension("broken")).unwrap();
+    assert!(soon(client.break_lock("a", token)).await.unwrap());
+    assert!(!site.queue("a").exists());
 }
 
 #[tokio::test]

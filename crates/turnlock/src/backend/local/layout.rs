@@ -4,9 +4,10 @@
 //! sessions/SESSION                       locked for as long as the session lives. It holds its entries' figures
 //! sessions/SESSION.bell                  a FIFO that wakes its waiters, and that only it keeps open to read
 //! counter/TICKET.QUEUE.SESSION.SERIAL    the last ticket, and the draft that took it
-//! QUEUE/SESSION.SERIAL.draft             an entry or a mark that is not in place yet, or a file kept for reuse
+//! QUEUE/SESSION.SERIAL.draft             an entry that is not in the queue yet, or a file kept for reuse
 //! QUEUE/TICKET.SESSION                   an entry: the lock's name and the record, a line each
 //! QUEUE/TICKET.SESSION.broken            a note: it is marked as broken. It may hold a record with the reason
+//! QUEUE/TICKET.SESSION.marking.NUMBER    a note: what is being written, to become `broken`. Earlier releases ignore it
 //! QUEUE/TICKET.SESSION.waits.FROM.TO     a note: wake it when a ticket in this range goes
 //! QUEUE/TICKET.SESSION.next              a note: it holds the name of the exclusive entry just behind
 //! QUEUE/TICKET.SESSION.first             a note: nothing is ahead of it
@@ -59,6 +60,8 @@ pub(super) struct Draft {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Note {
     Broken,
+    /// With a random number, since several may be breaking one entry.
+    Marking(u64),
     Waits(RangeInclusive<u64>),
     Next,
     First,
@@ -146,6 +149,9 @@ impl Item {
             [ticket, session, "broken"] => Self::Note(Entry::from_parts(ticket, session)?, Note::Broken),
             [ticket, session, "next"] => Self::Note(Entry::from_parts(ticket, session)?, Note::Next),
             [ticket, session, "first"] => Self::Note(Entry::from_parts(ticket, session)?, Note::First),
+            [ticket, session, "marking", random] => {
+                Self::Note(Entry::from_parts(ticket, session)?, Note::Marking(number(random)?))
+            }
             [ticket, session, "waits", from, to] => {
                 Self::Note(Entry::from_parts(ticket, session)?, Note::Waits(number(from)?..=number(to)?))
             }
@@ -191,6 +197,7 @@ impl fmt::Display for Item {
             Self::Draft(draft) => draft.fmt(f),
             Self::Entry(entry) => entry.fmt(f),
             Self::Note(entry, Note::Broken) => write!(f, "{entry}.broken"),
+            Self::Note(entry, Note::Marking(random)) => write!(f, "{entry}.marking.{random}"),
             Self::Note(entry, Note::Next) => write!(f, "{entry}.next"),
             Self::Note(entry, Note::First) => write!(f, "{entry}.first"),
             Self::Note(entry, Note::Waits(range)) => {
@@ -231,7 +238,7 @@ mod tests {
     use crate::mode::Mode;
 
     fn item() -> impl Strategy<Value = Item> {
-        (0..=MAX_TICKET, any::<u64>(), 0..=MAX_TICKET, 0..6).prop_map(|(ticket, session, other, kind)| {
+        (0..=MAX_TICKET, any::<u64>(), 0..=MAX_TICKET, 0..7).prop_map(|(ticket, session, other, kind)| {
             let entry = Entry { ticket, session: SessionId(session) };
             match kind {
                 0 => Item::Draft(Draft { session: entry.session, serial: other }),
@@ -239,6 +246,7 @@ mod tests {
                 2 => Item::Note(entry, Note::Broken),
                 3 => Item::Note(entry, Note::Next),
                 4 => Item::Note(entry, Note::First),
+                5 => Item::Note(entry, Note::Marking(other)),
                 _ => Item::Note(entry, Note::Waits(other..=ticket)),
             }
         })

@@ -120,11 +120,14 @@ impl<'a> Queue<'a> {
 
     /// Marks anybody's entry as broken, unless it is already. The note appears whole, so no reader misses its reason.
     pub(super) fn mark(&self, entry: Entry, record: &str) -> Result<(), Fault> {
-        // A breaker may have no session, and a draft without one is cleared away. So it names the entry's.
-        let draft = Draft { session: entry.session, serial: fastrand::u64(..=MAX_TICKET) };
-        self.dir.create(&draft.to_string(), record)?;
-        let linked = self.dir.link(&draft.to_string(), &entry.note(Note::Broken));
-        self.discard(Item::Draft(draft));
+        if self.has_note(entry, Note::Broken)? {
+            return Ok(());
+        }
+        // It begins as another note, so that it goes with the entry if we die before we can remove it.
+        let unfinished = Item::Note(entry, Note::Marking(fastrand::u64(..=MAX_TICKET)));
+        self.dir.create(&unfinished.to_string(), record)?;
+        let linked = self.dir.link(&unfinished.to_string(), &entry.note(Note::Broken));
+        self.discard(unfinished);
         linked.map(drop)
     }
 

@@ -97,9 +97,9 @@ impl Store {
 
     pub(super) fn mark(&self, name: &Name, key: &Key, record: &str) -> Result<(), Fault> {
         self.alter(name, key, |queue, entry| {
-            queue.mark(entry, record)?;
-            // If its owner has just left, the note would stay behind.
-            if queue.has(entry)? { Ok(()) } else { queue.remove(entry, &self.sessions) }
+            let marked = queue.mark(entry, record);
+            // If its owner has just left, the note or the directory would stay behind.
+            if queue.has(entry)? { marked } else { queue.remove(entry, &self.sessions) }
         })
     }
 
