@@ -33,6 +33,12 @@ fn is_alone(test: &str, launcher: &[&str], setup: &str) -> bool {
     false
 }
 
+/// Like [`is_alone`], with the process's temporary files on a file system of their own, which has these `limits`.
+fn is_alone_on_tmpfs(test: &str, limits: &str) -> bool {
+    let mount = format!(r#"mount -t tmpfs -o {limits} tmpfs "$TMPDIR""#);
+    is_alone(test, &["unshare", "--map-root-user", "--mount"], &mount)
+}
+
 /// Uses up the blocks of the file system, and its inodes too if `inodes`. Returns what to delete.
 fn fill(site: &Site, inodes: bool) -> PathBuf {
     let ballast = site.outside.path().join("ballast");
@@ -50,9 +56,7 @@ fn assert_full(error: &Error) {
 
 #[tokio::test]
 async fn a_full_disk_is_named_and_loses_nothing() {
-    let mount = r#"mount -t tmpfs -o size=256k,nr_inodes=64 tmpfs "$TMPDIR""#;
-    if !is_alone("a_full_disk_is_named_and_loses_nothing", &["unshare", "--map-root-user", "--mount"], mount)
-    {
+    if !is_alone_on_tmpfs("a_full_disk_is_named_and_loses_nothing", "size=256k,nr_inodes=64") {
         return;
     }
     for inodes in [false, true] {
@@ -86,9 +90,7 @@ async fn a_full_disk_is_named_and_loses_nothing() {
 
 #[tokio::test]
 async fn a_waiter_with_no_room_for_its_note_keeps_its_place() {
-    let mount = r#"mount -t tmpfs -o size=256k tmpfs "$TMPDIR""#;
-    let test = "a_waiter_with_no_room_for_its_note_keeps_its_place";
-    if !is_alone(test, &["unshare", "--map-root-user", "--mount"], mount) {
+    if !is_alone_on_tmpfs("a_waiter_with_no_room_for_its_note_keeps_its_place", "size=256k") {
         return;
     }
     let site = Site::new();
@@ -112,9 +114,7 @@ async fn a_waiter_with_no_room_for_its_note_keeps_its_place() {
 
 #[tokio::test]
 async fn a_break_that_has_left_its_mark_can_be_finished_on_a_full_disk() {
-    let mount = r#"mount -t tmpfs -o size=256k tmpfs "$TMPDIR""#;
-    let test = "a_break_that_has_left_its_mark_can_be_finished_on_a_full_disk";
-    if !is_alone(test, &["unshare", "--map-root-user", "--mount"], mount) {
+    if !is_alone_on_tmpfs("a_break_that_has_left_its_mark_can_be_finished_on_a_full_disk", "size=256k") {
         return;
     }
     let (site, session) = (Site::new(), "0123456789abcdef");
